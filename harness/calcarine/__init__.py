@@ -1,0 +1,87 @@
+"""Score vision models against brain recordings."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from calcarine.downloads import RemoteFile
+from calcarine.errors import CalcarineError, DataError, ModelError, NotApplicableError, UnavailableError, UsageError
+from calcarine.specs import CONTRACT_VERSION, DatasetSpec, MetricSpec, ModelSpec, SourceSpec, StudySpec, hookimpl
+
+if TYPE_CHECKING:
+    from calcarine.api import features, load_dataset, run, score
+    from calcarine.data.recording import Recording
+    from calcarine.layer import Layer
+    from calcarine.metric import (
+        DescriptiveMetric,
+        EncodingMetric,
+        LinearMap,
+        LinearMetric,
+        Prediction,
+        SimilarityMetric,
+    )
+    from calcarine.models.model import Model, Precomputed
+    from calcarine.models.preprocess import Squash
+    from calcarine.results.leaderboard import load_cell, load_leaderboard
+    from calcarine.scoring.folds import Fold
+    from calcarine.scoring.splits import Design, Split
+
+# Imported on first use, so that plugin discovery and the command line start without torch.
+_LAZY = {
+    "api": ("features", "load_dataset", "run", "score"),
+    "data.recording": ("Recording",),
+    "layer": ("Layer",),
+    "metric": ("DescriptiveMetric", "EncodingMetric", "LinearMap", "LinearMetric", "Prediction", "SimilarityMetric"),
+    "models.model": ("Model", "Precomputed"),
+    "models.preprocess": ("Squash",),
+    "results.leaderboard": ("load_cell", "load_leaderboard"),
+    "scoring.folds": ("Fold",),
+    "scoring.splits": ("Design", "Split"),
+}
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "CalcarineError",
+    "DataError",
+    "DatasetSpec",
+    "DescriptiveMetric",
+    "Design",
+    "EncodingMetric",
+    "Fold",
+    "Layer",
+    "LinearMap",
+    "LinearMetric",
+    "MetricSpec",
+    "Model",
+    "ModelError",
+    "ModelSpec",
+    "NotApplicableError",
+    "Precomputed",
+    "Prediction",
+    "Recording",
+    "RemoteFile",
+    "SimilarityMetric",
+    "SourceSpec",
+    "Split",
+    "Squash",
+    "StudySpec",
+    "UnavailableError",
+    "UsageError",
+    "features",
+    "hookimpl",
+    "load_cell",
+    "load_dataset",
+    "load_leaderboard",
+    "run",
+    "score",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"calcarine.{module}"), name)
+    raise AttributeError(f"module 'calcarine' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,164 @@
+"""The functions that users call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from calcarine.compute import Compute
+from calcarine.data.images import Stimuli, read_images
+from calcarine.data.recording import Recording
+from calcarine.errors import UsageError
+from calcarine.extraction.extract import raw_features
+from calcarine.extraction.network import NetworkReader
+from calcarine.metric import Metric
+from calcarine.models.loading import ModelOptions, as_model, load_model, with_options
+from calcarine.models.model import Precomputed, Preprocess
+from calcarine.progress import progress_bars
+from calcarine.registry import Choice, Registry
+from calcarine.results.store import Store
+from calcarine.running.job import Cell, Job
+from calcarine.running.ready import ReadyDataset, ReadyMetric, ReadyModel, describe, load_recording, ready_regions
+from calcarine.running.run import Run
+from calcarine.scoring.evaluate import as_metric
+
+Layers = Sequence[str] | str | None
+
+
+def score(
+    model: Any,
+    data: Recording | str,
+    metric: Metric | str = "pls",
+    *,
+    layers: Layers = None,
+    preprocess: Preprocess | str | None = None,
+    registry: str | Path | None = None,
+    device: str = "auto",
+    memory: str | int | None = None,
+) -> xr.Dataset:
+    """Score one model on one dataset with one metric.
+
+    model: a name, a torch module, a `Model`, or features as an array or `{layer: array}`, a row per image.
+    data: a name or a `Recording`. With several regions, the result has a dimension `region`.
+    """
+    with progress_bars() as progress:
+        compute = Compute.choose(device, memory, progress)
+        cells = make_cells(model, data, metric, layers, preprocess, registry, compute)
+        with Job(cells, compute) as job:
+            results = [job.score(cell) for cell in cells]
+    if len(results) == 1:
+        return results[0]
+    return _join_regions(results, [cell.dataset.description["region"] for cell in cells])
+
+
+def features(
+    model: Any,
+    images: Any,
+    *,
+    layers: Layers = None,
+    preprocess: Preprocess | str | None = None,
+    registry: str | Path | None = None,
+    device: str = "auto",
+) -> dict[str, np.ndarray]:
+    """`{layer: (image, feature)}` for a folder, a zip, or a sequence of paths, PIL images or arrays."""
+    with progress_bars() as progress:
+        compute = Compute.choose(device, None, progress)
+        network = ready_model(model, layers, preprocess, registry, compute).network
+        if network is None:
+            raise UsageError("This model holds precomputed features, and cannot look at new images.")
+        return raw_features(NetworkReader(network, Stimuli.survey(read_images(images))), compute)
+
+
+def run(
+    suite: str | None = None,
+    *,
+    models: Sequence[str] | str = (),
+    datasets: Sequence[str] | str = (),
+    metrics: Sequence[str] | str = (),
+    out: str | Path = "results",
+    registry: str | Path | None = None,
+    device: str = "auto",
+    memory: str | int | None = None,
+) -> xr.Dataset:
+    """Score a suite into a results folder, and return that folder's leaderboard.
+
+    `models`, `datasets` and `metrics` replace the suite's. A cell with no score has a `status` and `reason`.
+    """
+    given = {"models": models, "datasets": datasets, "metrics": metrics}
+    names = {axis: [value] if isinstance(value, str) else list(value) for axis, value in given.items()}
+    selection = Registry(registry).select(suite, **names)
+    with progress_bars() as progress:
+        return Run(selection, Store(out), Compute.choose(device, memory, progress)).execute()
+
+
+def load_dataset(name: str, *, registry: str | Path | None = None) -> Recording:
+    """The recording behind a dataset's name."""
+    return load_recording(Registry(registry).choose("datasets", name))
+
+
+def make_cells(
+    model: Any,
+    data: Recording | str,
+    metric: Metric | str,
+    layers: Layers,
+    preprocess: Preprocess | str | None,
+    registry: str | Path | None,
+    compute: Compute,
+) -> list[Cell]:
+    """A cell for each region, from names or objects."""
+    if isinstance(metric, str):
+        scorer = ReadyMetric.load(Registry(registry).choose("metrics", metric))
+    else:
+        scorer = ReadyMetric(type(metric).__name__, as_metric(metric, repr(metric)), {"definition": repr(metric)})
+    datasets = ready_datasets(data, registry, compute)
+    datasets[0].target.require(scorer.metric.needs)
+    ready = ready_model(model, layers, preprocess, registry, compute)
+    reader = ready.reader(datasets[0])
+    return [Cell(ready, dataset, scorer, reader) for dataset in datasets]
+
+
+def ready_datasets(data: Recording | str, registry: str | Path | None, compute: Compute) -> list[ReadyDataset]:
+    if isinstance(data, Recording):
+        return ready_regions("recording", data, {}, compute)
+    if not isinstance(data, str):
+        raise UsageError(f"data is of type {type(data).__name__}. Give a name, or use Recording.from_arrays.")
+    choice = Registry(registry).choose("datasets", data)
+    return ready_regions(data, load_recording(choice), describe(choice), compute)
+
+
+def ready_model(
+    model: Any, layers: Layers, preprocess: Preprocess | str | None, registry: str | Path | None, compute: Compute
+) -> ReadyModel:
+    given: dict[str, Any] = {}
+    if layers is not None:
+        # Layers that the caller names also replace any that the model fixes for a region.
+        given |= {"layers": [layers] if isinstance(layers, str) else list(map(str, layers)), "region_layers": {}}
+    if preprocess is not None:
+        given["preprocess"] = preprocess
+    if isinstance(model, str):
+        choice: Choice = Registry(registry).choose("models", model)
+        choice = replace(choice, options=choice.options | given)
+        return ReadyModel(model, load_model(choice), describe(choice), compute)
+
+    name = type(model).__name__
+    if isinstance(model, Mapping) or hasattr(model, "__array__"):
+        arrays = {str(key): at for key, at in model.items()} if isinstance(model, Mapping) else {"features": model}
+        name, model = "features", Precomputed(lambda _name, _recording: arrays)
+    return ReadyModel(name, with_options(as_model(model, "The model"), ModelOptions(**given)), {}, compute)
+
+
+def _join_regions(results: list[xr.Dataset], regions: list[str]) -> xr.Dataset:
+    """Scores along `region`. Each unit belongs to one region, so units stay on one axis."""
+    shared = [result.drop_dims(["unit", "held_out", "pair"], errors="ignore") for result in results]
+    joined = xr.concat(shared, "region", data_vars="all", join="outer", combine_attrs="drop_conflicts")
+    joined = joined.assign_coords(region=regions).assign(note=("region", [at.attrs["note"] for at in results]))
+    if "unit_raw" in results[0]:
+        labelled = (
+            result["unit_raw"].assign_coords(unit_region=("unit", [region] * result.sizes["unit"]))
+            for region, result in zip(regions, results, strict=True)
+        )
+        joined["unit_raw"] = xr.concat(list(labelled), "unit")
+    return joined

@@ -1,0 +1,29 @@
+"""The `calcarine` command. Each command imports what is heavy only when it runs."""
+
+import sys
+
+import typer
+
+from calcarine.cli import cache, download, listing, run, show
+from calcarine.cli.common import complain
+from calcarine.errors import CalcarineError, UsageError
+
+app = typer.Typer(
+    help="Score vision models against brain recordings.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("run")(run.run)
+app.command("list")(listing.list_names)
+app.command("show")(show.show)
+app.command("download")(download.download)
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> None:
+    try:
+        app(prog_name="calcarine")
+    except CalcarineError as error:
+        complain(f"Error: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,40 @@
+"""Options and output that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from calcarine.registry import Registry
+
+RegistryOption = Annotated[
+    Path | None, typer.Option("--registry", help="Laid over the installed registry.", show_default="./registry.yaml")
+]
+SuiteOption = Annotated[str | None, typer.Option(help="A suite from the registry.", show_default="quick")]
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A results folder.")]
+DeviceOption = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
+MemoryOption = Annotated[
+    str | None, typer.Option(help="The memory to stay within, such as 8GB.", show_default="half of what is free")
+]
+
+
+def console(stderr: bool = False) -> Console:
+    """Names and messages are printed as they are, never read as markup. Piped tables are not squeezed."""
+    terminal = Console(stderr=stderr).is_terminal
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=None if terminal else 200)
+
+
+def say(message: str) -> None:
+    console().print(message, soft_wrap=True)
+
+
+def complain(message: str) -> None:
+    console(stderr=True).print(message, soft_wrap=True, style="yellow")
+
+
+def open_registry(path: Path | None) -> Registry:
+    registry = Registry(path)
+    for origin, why in registry.catalog.broken.items():
+        complain(f"The plugin {origin} did not load. {why}")
+    return registry

@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+from rich.table import Column, Table
+
+from calcarine.cli.common import RegistryOption, console, open_registry, say
+from calcarine.errors import UsageError, suggest
+from calcarine.registry import Registry
+from calcarine.specs import SPEC_TYPES
+
+KINDS = (*SPEC_TYPES, "suites")
+
+
+def list_names(
+    kind: Annotated[str | None, typer.Argument(help=f"One of {', '.join(KINDS)}.", show_default="all")] = None,
+    registry: RegistryOption = None,
+) -> None:
+    """List what plugins and the registry offer."""
+    if kind is not None and kind not in KINDS:
+        raise UsageError(f"There is no list of {kind!r}. {suggest(kind, KINDS)}")
+    known = open_registry(registry)
+    for each in [kind] if kind else KINDS:
+        grid = Table(Column(no_wrap=True), Column(overflow="fold"), box=None, show_header=False)
+        for row in _rows(known, each):
+            grid.add_row(*row)
+        if grid.rows or kind:
+            console().print(each.capitalize(), style="bold")
+            console().print(grid if grid.rows else " none")
+            say("")
+
+
+def _rows(registry: Registry, kind: str) -> Iterator[tuple[str, str]]:
+    if kind == "suites":
+        for name, suite in registry.suites.items():
+            for axis, members in suite.items():
+                for member in members:
+                    registry.choose(axis, member, f"suites.{name}.{axis}")
+            yield name, "\n".join(f"{axis}: {', '.join(members)}" for axis, members in suite.items())
+        return
+    entries = registry.entries.get(kind, {})
+    for spec in registry.catalog.specs[kind].values():
+        if spec.name not in entries:
+            yield spec.label, spec.description
+    for name in entries:
+        choice = registry.choose(kind, name)
+        yield name, ", ".join([choice.use, *(f"{key}: {value}" for key, value in choice.options.items())])

@@ -1,0 +1,1 @@
+"""Stimuli and recordings: what a dataset plugin returns."""

@@ -1,0 +1,132 @@
+"""Ordered sets of images from files, a folder, a zip or memory."""
+
+import io
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from calcarine.data.decoding import from_array, to_rgb
+from calcarine.errors import DataError
+from calcarine.hashing import digest
+
+SUFFIXES = {".bmp", ".gif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pcx", ".pgm", ".png", ".pnm", ".ppm"}
+SUFFIXES |= {".tga", ".tif", ".tiff", ".webp"}
+MAX_IMAGE_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One image, read when it is needed. `name` is its path within its folder or zip."""
+
+    name: str
+    read: Callable[[], Image.Image]
+    origin: str = ""
+
+    def open(self) -> Image.Image:
+        """The image as 8-bit RGB."""
+        try:
+            with self.read() as image:
+                return to_rgb(image)
+        except Exception as error:  # each of Pillow's decoders has errors of its own
+            cause = getattr(error, "strerror", None) or error
+            if isinstance(error, Image.UnidentifiedImageError):
+                cause = "it is not an image file"
+            raise DataError(f"Cannot read the image {self.origin or self.name}: {cause}.") from error
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """Sorts im2 before im10, whatever the letter case."""
+    pieces = re.split(r"([0-9]+)", name.casefold())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
+
+def read_images(source: Any) -> tuple[Picture, ...]:
+    """A folder or zip in natural order, or a sequence of paths, PIL images or arrays in its own order."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        pictures = _from_folder(path) if path.is_dir() else _from_zip(path)
+        pictures.sort(key=lambda picture: natural_key(picture.name))
+    else:
+        pictures = [_from_item(item, index) for index, item in enumerate(source)]
+    if not pictures:
+        raise DataError(f"There are no images in {source}.")
+    return tuple(pictures)
+
+
+def _is_image(name: str) -> bool:
+    path = PurePosixPath(name)
+    hidden = any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
+    return path.suffix.lower() in SUFFIXES and not hidden
+
+
+def _from_folder(folder: Path) -> list[Picture]:
+    paths = [Path(at) / name for at, _, names in os.walk(folder, followlinks=True) for name in names]
+    named = ((path.relative_to(folder).as_posix(), path.absolute()) for path in paths)
+    return [Picture(name, partial(Image.open, path), str(path)) for name, path in named if _is_image(name)]
+
+
+def _from_zip(path: Path) -> list[Picture]:
+    try:
+        archive = zipfile.ZipFile(path)
+    except FileNotFoundError as error:
+        raise DataError(f"The images {path} do not exist.") from error
+    except (OSError, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} is neither a folder nor a readable zip of images.") from error
+
+    def read(member: zipfile.ZipInfo) -> Image.Image:
+        if member.file_size > MAX_IMAGE_BYTES:
+            raise ValueError("it is larger than the 512 MiB that an image may be")
+        return Image.open(io.BytesIO(archive.read(member)))
+
+    members = ((member.filename.replace("\\", "/"), member) for member in archive.infolist())
+    return [Picture(name, partial(read, at), f"{name} in {path}") for name, at in members if _is_image(name)]
+
+
+def _from_item(item: Any, index: int) -> Picture:
+    if isinstance(item, Picture):
+        return item
+    if isinstance(item, str | os.PathLike):
+        path = Path(item).expanduser()
+        return Picture(path.as_posix(), partial(Image.open, path.absolute()), str(path))
+    if isinstance(item, Image.Image):
+        return Picture(str(index), item.copy, f"at position {index}")
+    return Picture(str(index), partial(from_array, np.asarray(item)), f"at position {index}")
+
+
+def default_ids(pictures: Iterable[Picture]) -> list[str]:
+    """Each file's name without its suffix, or its whole path where names alone would clash."""
+    names = [picture.name for picture in pictures]
+    stems = [PurePosixPath(name).stem for name in names]
+    return stems if len(set(stems)) == len(set(names)) else names
+
+
+@dataclass(frozen=True)
+class Stimuli:
+    """Pictures as they are now: each has been decoded once and is known by its pixels."""
+
+    pictures: tuple[Picture, ...]
+    digests: tuple[str, ...]
+    sizes: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def survey(cls, pictures: tuple[Picture, ...]) -> "Stimuli":
+        def look(picture: Picture) -> tuple[str, tuple[int, int]]:
+            image = picture.open()
+            return digest(image.size, image.tobytes()), image.size
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            digests, sizes = zip(*pool.map(look, pictures), strict=True)
+        return cls(pictures, digests, sizes)
+
+    @property
+    def key(self) -> str:
+        return digest(self.digests)

@@ -1,0 +1,1 @@
+"""From a model and images to one cached representation per layer."""

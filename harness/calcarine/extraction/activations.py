@@ -1,0 +1,77 @@
+"""Hold a layer's activations between the forward pass and their reduction, in memory or on disk."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calcarine.disk import writing
+from calcarine.errors import ModelError
+from calcarine.extraction.reader import LayerShape
+
+SPILL_READ_BYTES = 2**25
+
+
+class Activations:
+    """(image, feature), filled batch by batch in order, and read back in blocks of columns.
+
+    With `spill_to`, the rows go to an unnamed file there, which even a killed process leaves no trace of.
+    """
+
+    def __init__(
+        self, name: str, shape: LayerShape, n_images: int, device: torch.device, spill_to: Path | None = None
+    ) -> None:
+        self.name, self.shape, self.n_images, self.spill_to = name, shape, n_images, spill_to
+        channels = sum(part.shape[part.channel_axis] for part in shape.parts)
+        self.pooled = torch.empty(n_images, channels, dtype=shape.dtype, device=device)
+        self.values = _empty(0 if spill_to else n_images, shape.width, shape.dtype, device)
+        self.file = tempfile.TemporaryFile(dir=spill_to) if spill_to else None  # noqa: SIM115
+
+    def add(self, start: int, tensors: list[Tensor]) -> None:
+        count = len(tensors[0])
+        tensors = [tensor.to(self.shape.dtype) for tensor in tensors]
+        pooled = torch.cat([part.pool(t) for part, t in zip(self.shape.parts, tensors, strict=True)], dim=1)
+        if not pooled.isfinite().all():
+            image = start + int(pooled.isfinite().all(1).int().argmin())
+            raise ModelError(f"The layer {self.name!r} gives NaN or infinite values for image {image}.")
+        self.pooled[start : start + count] = pooled
+
+        rows = self.values[start : start + count]
+        if self.file:
+            rows = torch.empty(count, self.shape.width, dtype=self.shape.dtype)
+        widths = [part.width for part in self.shape.parts]
+        for columns, tensor in zip(rows.split(widths, dim=1), tensors, strict=True):
+            columns.view(tensor.shape).copy_(tensor)
+        if self.file and self.spill_to:
+            with writing(self.spill_to):
+                self.file.write(rows.numpy().data)
+                self.file.flush()
+
+    def column_blocks(self, width: int) -> Iterator[Tensor]:
+        if self.file is None:
+            yield from self.values.split(width, dim=1)
+            return
+        size = self.shape.dtype.itemsize
+        stride = width * max(1, SPILL_READ_BYTES // (self.n_images * width * size))
+        for first in range(0, self.shape.width, stride):
+            count = min(stride, self.shape.width - first)
+            slab = _empty(self.n_images, count, self.shape.dtype, torch.device("cpu"))
+            for index, row in enumerate(slab.numpy()):
+                self.file.seek((index * self.shape.width + first) * size)
+                self.file.readinto(row.data)
+            yield from slab.split(width, dim=1)
+
+    def close(self) -> None:
+        self.values = self.values.new_empty(0)
+        if self.file:
+            self.file.close()
+
+
+def _empty(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(rows, columns, dtype=dtype, device=device)
+    # numpy asks Linux for huge pages, which are several times quicker to fill.
+    return torch.from_numpy(np.empty((rows, columns), np.float64 if dtype == torch.float64 else np.float32))

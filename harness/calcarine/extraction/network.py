@@ -1,0 +1,221 @@
+"""A torch model: what it is, what its layers look like, and its pass over the images."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+
+import torch
+from torch import Tensor
+
+from calcarine.compute import Compute, full_precision
+from calcarine.data.images import Stimuli
+from calcarine.errors import CalcarineError, ModelError, explain
+from calcarine.extraction.hooks import Address, borrowed, named_modules, run_with_hooks
+from calcarine.extraction.inputs import prepare, prepared_batches, stack
+from calcarine.extraction.layout import Part, find_parts
+from calcarine.extraction.probes import ProbeSizes, probe_pictures, probe_sizes, sketch
+from calcarine.extraction.reader import Advance, LayerShape, Sink
+from calcarine.hashing import code_digest, digest
+from calcarine.models.blocks import default_layers
+from calcarine.models.model import Model
+from calcarine.models.preprocess import preprocess_of
+
+# Values in one batch of inputs. On a CPU, eight 224-pixel images keep the activations in the cache.
+BATCH_VALUES = {"cpu": 8 * 3 * 224**2, "gpu": 64 * 3 * 224**2}
+MOST_BATCH_IMAGES = 128
+
+Outputs = dict[str, list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What the probe images showed."""
+
+    layers: dict[str, LayerShape]
+    input_shape: tuple[int, ...]
+    channels_last: bool
+
+
+class Network:
+    def __init__(self, model: Model, compute: Compute) -> None:
+        self.model = model
+        self.module = model.module
+        self.compute = compute
+        self.preprocess = preprocess_of(model)
+        self.modules = named_modules(self.module)
+        self._traces: dict[ProbeSizes, Trace] = {}
+
+    @cached_property
+    def weights_key(self) -> str:
+        tensors = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+        return digest({name: _tensor_digest(tensor) for name, tensor in tensors.items()})
+
+    @cached_property
+    def key(self) -> str:
+        """Everything about the model that can be hashed. The probes cover the rest."""
+        one_of_each_class = {type(module): module for module in self.modules.values()}.values()
+        return digest(
+            self.weights_key,
+            re.sub(r" at 0x[0-9a-fA-F]+", "", f"{self.module!r} {self.preprocess!r}"),
+            [code_digest(thing) for thing in (*one_of_each_class, self.preprocess)],
+            [version(library) for library in ("torch", "Pillow")],
+        )
+
+    def trace(self, sizes: ProbeSizes) -> Trace:
+        """Run the probe images, to find each layer's layout and check that its features are sound."""
+        if sizes not in self._traces:
+            try:
+                self._traces[sizes] = self._trace(sizes, channels_last=True)
+            except ModelError:
+                # Code that calls .view() on a feature map needs the ordinary memory order.
+                self._traces[sizes] = self._trace(sizes, channels_last=False)
+        return self._traces[sizes]
+
+    def probes(self, earlier: Iterable[str]) -> dict[str, list[list[float]]]:
+        """Each layer's sketch, by probe size, for the sizes traced so far and some `earlier` keys of this."""
+        answers: dict[str, list[list[float]]] = {}
+        for key in dict.fromkeys([*map(json.dumps, self._traces), *earlier]):
+            try:
+                layers = self.trace(tuple(map(tuple, json.loads(key)))).layers
+                answers[key] = [layer.probe for layer in layers.values()]
+            except ModelError:
+                answers[key] = []  # it once took this size, so it has changed
+        return answers
+
+    def survey(self, sizes: ProbeSizes) -> dict[str, tuple[int, ...]]:
+        """The shape for one image of every module that runs exactly once, in running order."""
+        inputs = [prepare(picture, self.preprocess) for picture in probe_pictures(sizes)]
+        with borrowed(self.module, self.compute.device, channels_last=False):
+            three, calls = self._record(inputs, list(self.modules), False, shapes_only=True)
+            two, _ = self._record(inputs[:2], list(self.modules), False, shapes_only=True)
+        parts = {name: find_parts(three[name], two.get(name, []), _aspect(inputs[0])) for name in three}
+        return {name: found[0].shape for name, found in parts.items() if found and calls[name] == 1}
+
+    def _trace(self, sizes: ProbeSizes, channels_last: bool) -> Trace:
+        names = list(self.model.layers or default_layers(self.module, self.survey(sizes)))
+        names = list(dict.fromkeys([*names, *self.model.region_layers.values()]))
+        pictures = probe_pictures(sizes)
+        inputs = [prepare(picture, self.preprocess) for picture in pictures]
+        again = [prepare(pictures[index], self.preprocess) for index in (2, 0)]
+        channels_last = channels_last and inputs[0].ndim == 3
+        with borrowed(self.module, self.compute.device, channels_last):
+            three, calls = self._record(inputs, names, channels_last)
+            two, _ = self._record(again, names, channels_last)
+
+        layers = {}
+        for name in names:
+            _check_calls(Address.parse(name, self.modules), calls)
+            parts = find_parts(three[name], two.get(name, []), _aspect(inputs[0]))
+            if not parts:
+                raise ModelError(f"The layer {name!r} gives no tensor with one entry per image.")
+            values = _flat(parts, three[name])
+            self._check_values(name, values, _flat(parts, two[name]), three[name][parts[0].index].dtype)
+            exact = any(three[name][part.index].dtype == torch.float64 for part in parts)
+            layers[name] = LayerShape(parts, torch.float64 if exact else torch.float32, sketch(values.numpy()))
+        return Trace(layers, tuple(inputs[0].shape), channels_last)
+
+    def _check_values(self, name: str, three: Tensor, again: Tensor, dtype: torch.dtype) -> None:
+        if not three.isfinite().all():
+            broken = [at for at, tensor in self.module.state_dict().items() if not tensor.isfinite().all()]
+            cause = f" The weight {broken[0]!r} holds such values." if broken else ""
+            raise ModelError(f"The layer {name!r} gives NaN or infinite values.{cause}")
+        half = {dtype, self.input_dtype} & {torch.float16, torch.bfloat16}
+        if (three[[2, 0]] - again).norm() > (0.05 if half else 1e-3) * again.norm():
+            raise ModelError(
+                f"The layer {name!r} gives different values for the same image. Its preprocessing or forward "
+                "pass is random, or depends on the other images in the batch."
+            )
+
+    def _record(
+        self, inputs: list[Tensor], names: list[str], channels_last: bool, shapes_only: bool = False
+    ) -> tuple[Outputs, Counter[str]]:
+        outputs: Outputs = {}
+
+        def keep(name: str, tensors: list[Tensor]) -> None:
+            outputs[name] = [tensor.to("meta" if shapes_only else "cpu", copy=True) for tensor in tensors]
+
+        batch = self.to_device(stack(inputs, inputs[0].shape, channels_last))
+        addresses = [Address.parse(name, self.modules) for name in names]
+        try:
+            with full_precision(self.compute.device):
+                return outputs, run_with_hooks(self.module, batch, addresses, keep)
+        except CalcarineError:
+            raise
+        except Exception as error:
+            raise ModelError(f"The model fails on inputs of {tuple(batch.shape)}: {explain(error)}") from error
+
+    @cached_property
+    def input_dtype(self) -> torch.dtype:
+        tensors = (*self.module.parameters(), *self.module.buffers())
+        return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+
+    def to_device(self, batch: Tensor) -> Tensor:
+        return batch.to(self.compute.device, self.input_dtype if batch.is_floating_point() else None)
+
+
+class NetworkReader:
+    """One network on one stimulus set."""
+
+    def __init__(self, network: Network, stimuli: Stimuli) -> None:
+        self.network = network
+        self.stimuli = stimuli
+        self.trace = network.trace(probe_sizes(stimuli))
+        self.layers = self.trace.layers
+        self.n_images = len(stimuli.pictures)
+        self.key = digest(network.key, stimuli.key)
+
+    def stream(self, names: Sequence[str], sink: Sink, advance: Advance) -> None:
+        network, trace, device = self.network, self.trace, self.network.compute.device
+        on_gpu = device.type != "cpu"
+        fitting = BATCH_VALUES["gpu" if on_gpu else "cpu"] // math.prod(trace.input_shape)
+        widest = max(self.layers[name].width for name in names)
+        size = max(2, min(fitting, MOST_BATCH_IMAGES, network.compute.spare_bytes() // (64 * widest)))
+        start = 0
+        with borrowed(network.module, device, trace.channels_last), full_precision(device):
+            for inputs in prepared_batches(self.stimuli.pictures, network.preprocess, size, ahead=on_gpu):
+                self._run(inputs, start, names, sink)
+                start += len(inputs)
+                advance(len(inputs))
+
+    def _run(self, inputs: list[Tensor], start: int, names: Sequence[str], sink: Sink) -> None:
+        waiting = set(names)
+
+        def receive(name: str, tensors: list[Tensor]) -> None:
+            sink(name, start, [part.images_first(tensors)[: len(inputs)] for part in self.layers[name].parts])
+            waiting.remove(name)
+
+        # A lone image is doubled, because a model's .squeeze() would drop its batch axis.
+        batch = stack(inputs * 2 if len(inputs) == 1 else inputs, self.trace.input_shape, self.trace.channels_last)
+        addresses = [Address.parse(name, self.network.modules) for name in names]
+        run_with_hooks(self.network.module, self.network.to_device(batch), addresses, receive, stop_early=True)
+        if waiting:
+            raise ModelError(f"The layer {min(waiting)!r} runs for some images and not for others.")
+
+
+def _tensor_digest(tensor: Tensor) -> str:
+    data = tensor.detach().cpu().to_dense().contiguous().flatten().view(torch.uint8)
+    return digest(str(tensor.dtype), tuple(tensor.shape), data.numpy())
+
+
+def _aspect(image: Tensor) -> float:
+    return image.shape[-2] / image.shape[-1] if image.ndim >= 2 else 1.0
+
+
+def _flat(parts: list[Part], tensors: list[Tensor]) -> Tensor:
+    return torch.cat([part.images_first(tensors).flatten(1).double() for part in parts], dim=1)
+
+
+def _check_calls(address: Address, calls: Counter[str]) -> None:
+    count = calls[address.module]
+    if count == 0:
+        raise ModelError(f"The layer {address.name!r} never runs in evaluation mode.")
+    if (address.call is None and count > 1) or (address.call is not None and not 1 <= address.call <= count):
+        raise ModelError(
+            f"The layer {address.module!r} runs {count} times in a pass. "
+            f"Name one call, from '{address.module}#1' to '{address.module}#{count}'."
+        )

@@ -1,0 +1,44 @@
+"""Matrix routines shared by the engine and the metrics."""
+
+import platform
+
+import torch
+from torch import Tensor
+
+# On AMD processors oneDNN multiplies float32 twice as fast as the BLAS that torch ships with.
+_USE_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_PANEL_ROWS = 128
+
+
+def row_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`."""
+    large = left.numel() * len(right) > 2**22
+    if _USE_ONEDNN and large and left.dtype == torch.float32 and left.device.type == "cpu":
+        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.contiguous(), None, "none", [], "")
+    return left @ right.T
+
+
+def add_lower_products(total: Tensor, rows: Tensor) -> None:
+    """Add `rows @ rows.T` to the lower triangle of `total`. What lands above the diagonal is not to be used."""
+    step = max(_PANEL_ROWS, len(rows) // 8) if rows.device.type == "cpu" else len(rows)
+    for start in range(0, len(rows), step):
+        panel = row_products(rows[start:], rows[start : start + step])
+        total[start:, start : start + step] += panel.to(total.device)
+
+
+def mirror_lower(matrix: Tensor) -> Tensor:
+    return matrix.tril_().add_(matrix.tril(-1).T)
+
+
+def double_centre(gram: Tensor) -> Tensor:
+    """The Gram matrix of the same rows after their mean is removed."""
+    means = gram.mean(0)
+    return (gram - means).sub_(means[:, None]).add_(means.mean())
+
+
+def contrast_eigh(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """The n - 1 eigenpairs of a centred Gram matrix that are orthogonal to the constant, ascending."""
+    # Pushing the constant below zero keeps it apart from other null directions, such as copies of an image.
+    shift = (gram.trace() / len(gram)).item() or 1.0
+    values, vectors = torch.linalg.eigh(gram - shift / len(gram))
+    return values[1:].clamp(min=0), vectors[:, 1:]

@@ -1,0 +1,1 @@
+"""Models as plugins describe them, and their weights, preprocessing and layers."""

@@ -1,0 +1,57 @@
+"""Default layers: block outputs across the depth of any network."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from torch import nn
+
+MOST_BLOCKS = 8
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+
+
+def default_layers(network: nn.Module, ran_once: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """Up to eight evenly spaced blocks, then the pooled features that feed the head.
+
+    `ran_once` gives the output shape for one image of each module that ran exactly once, in running order.
+    """
+    modules = dict(network.named_modules())
+    maps = [name for name, shape in ran_once.items() if name in modules and np.prod(shape[1:]) > 1]
+    pools = [name for name in ran_once if "pool" in type(modules.get(name)).__name__.lower()]
+    blocks = set(_blocks(network, "", in_sequence=True))
+    leaves = [name for name in ran_once if name in modules and not list(modules[name].children())]
+
+    # Plain stacks such as VGG have no blocks; their stages end in pooling.
+    for candidates in (blocks, pools):
+        if len(chosen := [name for name in maps if name in candidates]) >= 3:
+            chosen = _spread(chosen)
+            return chosen + [name for name in pools[-1:] if name not in maps]
+    return _spread(leaves) or ["output"]
+
+
+def _spread(names: list[str]) -> list[str]:
+    picks = np.linspace(0, len(names) - 1, min(len(names), MOST_BLOCKS)).round().astype(int)
+    return [names[index] for index in picks]
+
+
+def _blocks(module: nn.Module, prefix: str, in_sequence: bool) -> Iterator[str]:
+    for name, child in module.named_children():
+        if in_sequence and _is_composite(child) and not _is_stage(child):
+            yield prefix + name
+        else:
+            yield from _blocks(child, f"{prefix}{name}.", isinstance(child, _CONTAINERS))
+
+
+def _is_composite(module: nn.Module) -> bool:
+    weighted = sum(bool(list(part.parameters(recurse=False))) for part in module.modules())
+    return weighted >= 2 and not isinstance(module, _CONTAINERS)
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """Whether the module holds a run of blocks of one class."""
+    runs = (
+        Counter(type(child) for child in part.children() if _is_composite(child))
+        for part in module.modules()
+        if isinstance(part, _CONTAINERS)
+    )
+    return any(count >= 2 for run in runs for count in run.values())

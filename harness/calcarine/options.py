@@ -1,0 +1,72 @@
+"""Check a registry entry's options against the signatures that will receive them."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from calcarine.errors import UsageError, suggest
+from calcarine.registry import Choice
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def bind_options(choice: Choice, common: type | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The loader's options with defaults written out, and those for `common`, which the harness applies."""
+    own = _parameters(choice.spec.loader, skip_first=choice.argument is not None)
+    shared = _parameters(common) if common else {}
+    for key in choice.options:
+        if key not in own and key not in shared:
+            raise UsageError(f"{choice.where}: unknown key {key!r}. {suggest(key, [*own, *shared])}")
+
+    def checked(key: str, hint: Any) -> Any:
+        adapter = pydantic.TypeAdapter(hint, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
+        try:
+            return _anchored(adapter.validate_python(choice.options[key]), choice.folder)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise UsageError(f"{choice.where}: {key} is {choice.options[key]!r:.80}. {problem}.") from error
+
+    for_loader = {}
+    for key, (hint, default) in own.items():
+        if key not in choice.options and default is inspect.Parameter.empty:
+            raise UsageError(f"{choice.where} needs the key {key!r}, set in a registry entry.")
+        for_loader[key] = checked(key, hint) if key in choice.options else default
+    for_harness = {key: checked(key, shared[key][0]) for key in choice.options if key not in own}
+    return for_loader, for_harness
+
+
+def call_loader(choice: Choice, options: dict[str, Any]) -> Any:
+    arguments = [] if choice.argument is None else [choice.argument]
+    return choice.spec.loader(*arguments, **options)
+
+
+def _parameters(function: Callable[..., Any], skip_first: bool = False) -> dict[str, tuple[Any, Any]]:
+    parameters = list(inspect.signature(function).parameters.values())[skip_first:]
+    namespace = vars(inspect.getmodule(function) or typing)
+    return {
+        parameter.name: (_hint(parameter.annotation, namespace), parameter.default)
+        for parameter in parameters
+        if parameter.kind in _NAMED
+    }
+
+
+def _hint(annotation: Any, namespace: dict[str, Any]) -> Any:
+    if annotation is inspect.Parameter.empty:
+        return Any
+    # Under `from __future__ import annotations`, hints are the plugin's source text.
+    return eval(annotation, namespace) if isinstance(annotation, str) else annotation
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    """Make paths relative to the registry file that holds them."""
+    if isinstance(value, Path):
+        return folder / value.expanduser()
+    if isinstance(value, dict):
+        return {key: _anchored(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(item, folder) for item in value]
+    return value

@@ -1,0 +1,134 @@
+"""A results folder: an immutable file for each cell, and a small record of what each name now means.
+
+    cells/KEY-PROBES.nc   one result, named by everything that produced it
+    index/NAMES.json      the status of one (model, dataset, metric), and the cell that holds its result
+
+Both are written by rename, so a kill or a second run never leaves half a file.
+"""
+
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from calcarine.disk import replacing
+from calcarine.errors import CalcarineError, DataError
+from calcarine.hashing import digest, probes_agree
+
+FORMAT_VERSION = 1
+AXES = ("model", "dataset", "metric")
+NUMBERS = ("score", "raw", "ceiling", "ceiling_low", "ci_low", "ci_high")
+TEXTS = ("scale", "best_layer")
+
+Status = Literal["ok", "not-applicable", "unavailable", "failed", "not-run"]
+Names = tuple[str, str, str]
+Probes = dict[str, list[list[float]]]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a name stood for. Results may stand side by side only where their identities match."""
+
+    key: str
+    probes: Probes = field(default_factory=dict)
+
+    def matches(self, other: "Identity") -> bool:
+        shared = self.probes.keys() & other.probes.keys()
+        return self.key == other.key and all(probes_agree(self.probes[at], other.probes[at]) for at in shared)
+
+
+@dataclass(frozen=True)
+class Record:
+    """`identities` and `descriptions` are by axis. `summary` repeats the cell's scalars and layer scores."""
+
+    names: Names
+    status: Status
+    reason: str = ""
+    identities: dict[str, Identity] = field(default_factory=dict)
+    descriptions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    cell: str = ""
+    summary: dict[str, Any] = field(default_factory=dict)
+    time: float = field(default_factory=time.time)
+
+
+def summarise(result: xr.Dataset) -> dict[str, Any]:
+    def plain(values: np.ndarray) -> Any:
+        return np.ma.masked_invalid(values).tolist()  # JSON has no NaN
+
+    return (
+        {name: plain(result[name].values) for name in (*NUMBERS, "layer_raw")}
+        | {name: str(result[name].values) for name in TEXTS}
+        | {"layers": result["layer"].values.tolist()}
+        | {name: result.attrs[name] for name in ("note", "versions")}
+    )
+
+
+def write_netcdf(dataset: xr.Dataset, path: Path) -> None:
+    with replacing(path) as scratch:
+        try:
+            dataset.to_netcdf(scratch, engine="netcdf4")
+        except RuntimeError as error:  # netCDF's word for a failed write
+            raise CalcarineError(f"Cannot write {path} ({error}). Is the disk full?") from error
+
+
+def check_version(found: Any, path: Path) -> None:
+    if found != FORMAT_VERSION:
+        raise DataError(f"{path} has format version {found}, but this Calcarine reads {FORMAT_VERSION}.")
+
+
+class Store:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+
+    def find_cell(self, key: str, probes: Probes) -> tuple[str, xr.Dataset] | None:
+        """The intact cell with this key whose model and metric answered their probes alike."""
+        for path in sorted((self.folder / "cells").glob(f"{key}-*.nc")):
+            cell = f"cells/{path.name}"
+            try:
+                result = self.read_cell(cell)
+            except DataError:
+                continue
+            if Identity(key, probes).matches(Identity(key, json.loads(result.attrs["probes"]))):
+                return cell, result
+        return None
+
+    def write_cell(self, key: str, probes: Probes, result: xr.Dataset) -> str:
+        cell = f"cells/{key}-{digest(probes)[:8]}.nc"
+        stamped = result.assign_attrs(format_version=FORMAT_VERSION, probes=json.dumps(probes))
+        write_netcdf(stamped, self.folder / cell)
+        return cell
+
+    def read_cell(self, cell: str) -> xr.Dataset:
+        try:
+            result = xr.load_dataset(self.folder / cell, engine="netcdf4")
+        except (OSError, RuntimeError) as error:
+            raise DataError(f"Cannot read {self.folder / cell}. Run that cell again.") from error
+        check_version(result.attrs.get("format_version"), self.folder / cell)
+        return result
+
+    def _record_path(self, names: Names) -> Path:
+        return self.folder / "index" / f"{digest(names)}.json"
+
+    def write_record(self, record: Record) -> None:
+        with replacing(self._record_path(record.names)) as scratch:
+            scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}))
+
+    def records(self) -> dict[Names, Record]:
+        """Oldest first."""
+        found = sorted(map(_read_record, (self.folder / "index").glob("*.json")), key=lambda at: at.time)
+        return {record.names: record for record in found}
+
+
+def _read_record(path: Path) -> Record:
+    try:
+        content = json.loads(path.read_bytes())
+        check_version(content.pop("format_version"), path)
+        content["names"] = tuple(content["names"])
+        content["identities"] = {axis: Identity(**at) for axis, at in content["identities"].items()}
+        return Record(**content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(f"The record {path} is damaged. Delete it and run again; no score is lost.") from error

@@ -1,0 +1,1 @@
+"""From choices of models, datasets and metrics to stored cells."""

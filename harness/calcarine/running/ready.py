@@ -1,0 +1,153 @@
+"""Models, datasets and metrics that are loaded and know what they are."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from calcarine.compute import Compute
+from calcarine.data.images import Stimuli
+from calcarine.data.recording import Recording
+from calcarine.data.screen import on_screen
+from calcarine.errors import DataError, UsageError, suggest
+from calcarine.extraction.network import Network, NetworkReader
+from calcarine.extraction.reader import ArrayReader, Reader
+from calcarine.hashing import digest, source_digest
+from calcarine.metric import Metric, ScoringMetric
+from calcarine.models.model import Model, Precomputed
+from calcarine.options import bind_options, call_loader
+from calcarine.registry import Choice
+from calcarine.results.store import Identity
+from calcarine.scoring.evaluate import as_metric
+from calcarine.scoring.sample import metric_probe
+from calcarine.scoring.target import Target
+from calcarine.specs import DatasetSpec
+
+Description = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class DatasetOptions:
+    species: str = ""
+    region: str = ""
+    method: str = ""
+    simulated: bool = False
+    citation: str = ""
+    licence: str = ""
+
+
+def describe(choice: Choice, options: dict[str, Any] | None = None) -> Description:
+    """What is known of a choice before it is loaded."""
+
+    def plain(value: Any) -> str:
+        return value.name if isinstance(value, Path) else re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+    spec = choice.spec
+    definition = {"use": choice.use, "version": spec.version, **(choice.options if options is None else options)}
+    description: Description = {"definition": json.dumps(definition, default=plain), "citation": spec.citation}
+    if isinstance(spec, DatasetSpec):
+        description |= {key: getattr(spec, key) for key in ("species", "region", "method", "simulated")}
+        description["licence"] = "; ".join(dict.fromkeys(file.licence for file in spec.files))
+        description |= {key: value for key, value in choice.options.items() if key in vars(DatasetOptions())}
+    return description
+
+
+class ReadyDataset:
+    def __init__(self, name: str, target: Target, description: Description) -> None:
+        self.name, self.target = name, target
+        recording = target.recording
+        self.identity = Identity(target.key)
+        self.description: Description = description | {
+            "stimuli": recording.n_stimuli,
+            "subjects": 1 if recording.subjects is None else len(set(recording.subjects)),
+        }
+        if recording.unit_ids is not None:
+            self.description["units"] = len(recording.unit_ids)
+
+
+def ready_regions(name: str, recording: Recording, description: Description, compute: Compute) -> list[ReadyDataset]:
+    """One dataset for each region of a recording. They share its images."""
+    stimuli, regions = Stimuli.survey(recording.pictures), recording.by_region()
+    return [
+        ReadyDataset(
+            f"{name}-{region}" if len(regions) > 1 else name,
+            Target(part, stimuli, compute.solver),
+            description | ({"region": region} if region else {}),
+        )
+        for region, part in regions.items()
+    ]
+
+
+def load_recording(choice: Choice) -> Recording:
+    recording = call_loader(choice, bind_options(choice, DatasetOptions)[0])
+    if not isinstance(recording, Recording):
+        raise DataError(f"{choice.name} is of type {type(recording).__name__}, not calcarine.Recording.")
+    if choice.region is None:
+        return recording
+    regions = {region.casefold(): part for region, part in recording.by_region().items() if region}
+    if choice.region.casefold() not in regions:
+        whole = choice.name.removesuffix(f"-{choice.region}")
+        known = [whole, *(f"{whole}-{region}" for region in recording.by_region() if region)]
+        raise UsageError(f"{choice.name!r} is not among the datasets. {suggest(choice.name, known)}")
+    return regions[choice.region.casefold()]
+
+
+class ReadyMetric:
+    def __init__(self, name: str, metric: Metric, description: Description) -> None:
+        self.name, self.metric = name, metric
+        direction = "descriptive"
+        if isinstance(metric, ScoringMetric):
+            direction = "higher" if metric.higher_is_better else "lower"
+        self.description = description | {"direction": direction}
+
+    @classmethod
+    def load(cls, choice: Choice) -> "ReadyMetric":
+        options = bind_options(choice)[0]
+        return cls(choice.name, as_metric(call_loader(choice, options), choice.name), describe(choice, options))
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity(digest(self.description["definition"]), {"sample": metric_probe(self.metric)})
+
+    @cached_property
+    def key(self) -> str:
+        """Stricter than the identity: any edit to the plugin or the harness has its cells scored again."""
+        modules = sorted({base.__module__ for base in type(self.metric).__mro__ if issubclass(base, Metric)})
+        return digest(self.identity.key, [source_digest(name) for name in modules])
+
+
+class ReadyModel:
+    def __init__(self, name: str, model: Model | Precomputed, description: Description, compute: Compute) -> None:
+        self.name, self.model = name, model
+        self.network = Network(model, compute) if isinstance(model, Model) else None
+        self.description = description | {"training": model.training, "objective": model.objective}
+        if isinstance(model, Model):
+            self.description["parameters"] = sum(tensor.numel() for tensor in model.module.parameters())
+
+    def reader(self, dataset: ReadyDataset) -> Reader:
+        target = dataset.target
+        if self.network:
+            placed = on_screen(target.stimuli, target.recording.degrees, self.network.model.visual_degrees)
+            return NetworkReader(self.network, placed)
+        assert isinstance(self.model, Precomputed)
+        names = self.model.layers and [*self.model.layers, *self.model.region_layers.values()]
+        return ArrayReader(self.model.lookup(dataset.name, target.recording), names, len(target.stimuli.pictures))
+
+    def layer_names(self, reader: Reader, dataset: ReadyDataset) -> list[str]:
+        """The layer fixed for the dataset's region, or else all those on offer."""
+        fixed = {region.casefold(): name for region, name in self.model.region_layers.items()}
+        if name := fixed.get(dataset.description.get("region", "").casefold()):
+            return [name]
+        return list(self.model.layers or reader.layers)
+
+    def identity(self, probed_sizes: Iterable[str]) -> Identity:
+        """With the model's answers to the probes of its stimulus sets, and of those of earlier runs."""
+        traits = [self.model.layers, dict(self.model.region_layers)]
+        if self.network is None:
+            assert isinstance(self.model, Precomputed)
+            return Identity(digest(self.model.key, traits))
+        key = digest(self.network.weights_key, traits, self.network.model.visual_degrees)
+        return Identity(key, self.network.probes(probed_sizes))

@@ -1,0 +1,1 @@
+"""The statistics that the harness owns: folds, layer choice and ceilings."""

@@ -1,0 +1,100 @@
+"""Score one metric on a model's layers, into the dataset that users get."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from calcarine.compute import full_precision
+from calcarine.errors import CalcarineError, ModelError, UsageError, suggest
+from calcarine.layer import Layer
+from calcarine.metric import NEEDS, DescriptiveMetric, EncodingMetric, Metric, ScoringMetric, SimilarityMetric
+from calcarine.scoring.encoding import evaluate_encoding
+from calcarine.scoring.outcome import LayerSource, Outcome
+from calcarine.scoring.similarity import evaluate_similarity
+from calcarine.scoring.target import Target
+
+LEFT_OUT_WORDS = {
+    "units_left_out": "constant or empty units were left out",
+    "stimuli_left_out": "stimuli without data were left out",
+    "responses_missing": "responses were missing",
+}
+
+
+def as_metric(loaded: Any, name: str) -> Metric:
+    if not isinstance(loaded, EncodingMetric | SimilarityMetric | DescriptiveMetric):
+        raise UsageError(f"{name} is not an EncodingMetric, a SimilarityMetric or a DescriptiveMetric.")
+    for need in loaded.needs:
+        if need not in NEEDS:
+            raise UsageError(f"{name} has the unknown need {need!r}. {suggest(need, NEEDS)}")
+    return loaded
+
+
+def per_stimulus(layer: Layer, target: Target) -> Layer:
+    """The layer with one row for each stimulus, where it had one for each image."""
+    rows = target.recording.picture_stimulus
+    if np.array_equal(rows, np.arange(len(rows))):
+        return layer
+    return layer.averaged(torch.as_tensor(rows, device=target.device))
+
+
+def evaluate(metric: Metric, names: Sequence[str], layers: LayerSource, target: Target) -> xr.Dataset:
+    target.require(metric.needs)
+    varies = []
+
+    def load(name: str) -> Layer:
+        layer = per_stimulus(layers(name), target)
+        varies.append(layer.total_square > 0)
+        return layer
+
+    with full_precision(target.device):
+        if isinstance(metric, EncodingMetric):
+            outcome = evaluate_encoding(metric, names, load, target)
+        elif isinstance(metric, SimilarityMetric):
+            outcome = evaluate_similarity(metric, names, load, target)
+        else:
+            assert isinstance(metric, DescriptiveMetric)
+            outcome = _describe(metric, names, load, target)
+    if not any(varies):
+        raise ModelError(f"The model gives the same features for every image, at {', '.join(map(repr, names))}.")
+    if not np.isfinite(outcome.raw):
+        raise CalcarineError("The metric has no finite value: too few held-out responses vary.")
+    return _as_dataset(metric, names, outcome, target)
+
+
+def _describe(metric: DescriptiveMetric, names: Sequence[str], load: LayerSource, target: Target) -> Outcome:
+    described = [metric.describe(load(name), target.recording) for name in names]
+    arrays = xr.concat(described, "layer", data_vars="all", join="outer")
+    if metric.headline not in arrays or arrays[metric.headline].dims != ("layer",):
+        raise CalcarineError(f"The metric's headline {metric.headline!r} is not a scalar among its arrays.")
+    values = arrays[metric.headline].values.astype(float).tolist()
+    return Outcome(values[-1], values, names[-1:], arrays=arrays)
+
+
+def _as_dataset(metric: Metric, names: Sequence[str], outcome: Outcome, target: Target) -> xr.Dataset:
+    score, scale = outcome.raw, "raw" if isinstance(metric, ScoringMetric) else "descriptive"
+    if isinstance(metric, ScoringMetric) and metric.scale and np.isfinite(outcome.ceiling.high):
+        score, scale = metric.normalise(outcome.raw, outcome.ceiling.high), metric.scale
+    notes = [f"{count} {LEFT_OUT_WORDS[what]}." for what, count in target.left_out.items() if count]
+    result = xr.Dataset(
+        {
+            "score": float(score),
+            "raw": outcome.raw,
+            "scale": scale,
+            "ceiling": outcome.ceiling.high,
+            "ceiling_low": outcome.ceiling.low,
+            "ci_low": np.nan,
+            "ci_high": np.nan,
+            "best_layer": outcome.best_layer,
+            "layer_raw": ("layer", list(outcome.layer_raw)),
+            "fold_layer": ("fold", list(outcome.fold_layers)),
+            "score_draws": ("draw", np.empty(0)),
+        },
+        {"layer": list(names)},
+        {**target.left_out, "note": " ".join(filter(None, [*notes, outcome.ceiling.note]))},
+    )
+    if clashes := set(result.data_vars) & set(outcome.arrays.data_vars):
+        raise CalcarineError(f"The metric's array {min(map(str, clashes))!r} has a name that the harness uses.")
+    return result.assign(outcome.arrays.data_vars).assign_coords(outcome.arrays.coords)

@@ -1,0 +1,47 @@
+"""A fold as a metric sees it: the rows to train and test on, and the training responses only."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calcarine.scoring.splits import Split
+
+
+class Fold:
+    """`train` and `test` index a layer's stimuli. `groups` numbers the group of each training stimulus."""
+
+    def __init__(self, split: Split, groups: np.ndarray, responses: Tensor) -> None:
+        self.train = torch.as_tensor(split.train, device=responses.device)
+        self.test = torch.as_tensor(split.test, device=responses.device)
+        self.groups = groups[split.train]
+        self.n_units = responses.shape[1]
+        self._responses = responses
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """(unit,): the mean training response."""
+        return self._responses[self.train].nanmean(0).nan_to_num_()
+
+    @property
+    def responses(self) -> Tensor:
+        """(training stimulus, unit). A missing response is the unit's mean over the training stimuli."""
+        return self.centred().add_(self.mean)
+
+    def centred(self) -> Tensor:
+        """`responses` less `mean`."""
+        return self._responses[self.train].sub_(self.mean).nan_to_num_()
+
+    def padded(self) -> Tensor:
+        """(stimulus, unit): `centred`, with zeros in the rows of all other stimuli."""
+        return torch.zeros_like(self._responses).index_copy_(0, self.train, self.centred())
+
+    def mask(self, like: Tensor) -> Tensor:
+        """(stimulus,): 1 for training stimuli and 0 for the rest."""
+        return like.new_zeros(len(self._responses)).index_fill_(0, self.train, 1)
+
+
+def make_folds(splits: Sequence[Split], groups: np.ndarray, responses: Tensor) -> list[Fold]:
+    return [Fold(split, groups, responses) for split in splits]

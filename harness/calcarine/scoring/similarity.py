@@ -1,0 +1,99 @@
+"""Cross-validate a metric on pairs of stimuli.
+
+A pair's two stimuli mostly lie in two folds, so its value comes from the layer that is best with both folds
+left out. Every pair is then scored, and none by a layer that was picked with the help of either stimulus.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from calcarine.errors import CalcarineError, NotApplicableError
+from calcarine.metric import SimilarityMetric
+from calcarine.scoring.ceilings import filled, pair_ceiling
+from calcarine.scoring.outcome import Ceiling, LayerSource, Outcome
+from calcarine.scoring.splits import default_splits, sealed
+from calcarine.scoring.target import Target
+
+LEAST_STIMULI = 4
+
+
+@dataclass(frozen=True)
+class Observed:
+    """The brain's side: a matrix for each subject, and (subject, stimulus) weights of 1 where it has data."""
+
+    subjects: list[str]
+    matrices: list[Tensor]
+    seen: Tensor
+
+    def compare(self, metric: SimilarityMetric, predicted: Tensor, weights: Tensor) -> Tensor:
+        """(draw, subject)."""
+        pairs = zip(self.matrices, self.seen, strict=True)
+        return torch.stack([metric.statistic(predicted, own, weights * seen) for own, seen in pairs], dim=1)
+
+
+def observe(metric: SimilarityMetric, target: Target) -> Observed:
+    rdms, labels = target.recording.rdms, target.recording.subjects
+    if rdms is None or labels is None:
+        matrices = [metric.observe(filled(population.responses)) for population in target.subjects]
+        seen = target.tensor(np.array([population.seen for population in target.subjects]))
+        return Observed([population.subject for population in target.subjects], matrices, seen)
+    names = list(dict.fromkeys(labels.tolist()))
+    matrices = [target.tensor(rdms[labels == name]).nanmean(0) for name in names]
+    return Observed(names, matrices, torch.stack([own.isfinite().sum(1) > 1 for own in matrices]).double())
+
+
+def evaluate_similarity(metric: SimilarityMetric, names: Sequence[str], load: LayerSource, target: Target) -> Outcome:
+    n = target.recording.n_stimuli
+    observed = observe(metric, target)
+    splits = sealed(default_splits(target.design, least_test=1), target.design.groups)
+    fold_of, trains = np.full(n, -1), np.zeros((len(splits), n))
+    for index, split in enumerate(splits):
+        fold_of[split.test], trains[index, split.train] = index, 1
+    first, second = np.array(list(combinations_with_replacement(range(len(splits)), 2))).T
+    training = target.tensor(trains[first] * trains[second] if len(names) > 1 else trains[:0])
+    tested = target.tensor(fold_of >= 0)[None]
+    if (torch.cat([tested, training]) @ observed.seen.T).min() < LEAST_STIMULI:
+        raise NotApplicableError(f"It takes {LEAST_STIMULI} stimuli to score, and as many to choose a layer.")
+
+    folds = torch.as_tensor(fold_of, device=target.device)
+    best = np.full(len(first), -np.inf)
+    picks = np.zeros((len(splits), len(splits)), int)
+    held_out = tested.new_zeros(n, n)
+    layer_raw = []
+    for index, name in enumerate(names):
+        predicted = torch.as_tensor(metric.predict(load(name)), dtype=torch.float64, device=target.device)
+        if predicted.shape != (n, n) or not predicted.isfinite().all():
+            raise CalcarineError(f"On the layer {name!r} the metric must predict a finite ({n}, {n}) matrix.")
+        values = observed.compare(metric, predicted, torch.cat([tested, training])).mean(1).cpu().numpy()
+        layer_raw.append(float(values[0]))
+        if len(names) > 1:
+            merit = values[1:] if metric.higher_is_better else -values[1:]
+            better = merit > best
+            best[better] = merit[better]
+            picks[first[better], second[better]] = picks[second[better], first[better]] = index
+        picked = torch.as_tensor(picks == index, device=target.device)
+        held_out = torch.where(picked[folds][:, folds], predicted, held_out)
+
+    subject_raw = observed.compare(metric, held_out, tested)[0].cpu().numpy()
+    ceiling = Ceiling()
+    if metric.scale:
+        ceiling = target.remembered(
+            ("ceiling", id(metric)), lambda: pair_ceiling(metric, target, observed.matrices, tested * observed.seen)
+        )
+    scored = np.flatnonzero(fold_of >= 0)
+    pairs = held_out.cpu().numpy()[np.ix_(scored, scored)][np.triu_indices(len(scored), 1)]
+    arrays = xr.Dataset(
+        {"subject_raw": ("subject", subject_raw), "predicted": ("pair", pairs.astype(np.float32))},
+        {
+            "subject": observed.subjects,
+            "held_out_stimulus": ("held_out", target.recording.stimulus_ids[scored]),
+            "held_out_fold": ("held_out", fold_of[scored]),
+        },
+    )
+    return Outcome(float(subject_raw.mean()), layer_raw, [names[at] for at in picks.diagonal()], ceiling, arrays)

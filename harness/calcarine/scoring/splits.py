@@ -1,0 +1,96 @@
+"""Which stimuli train and which test. Groups, and copies of an image, never straddle the two."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from calcarine.data.images import Stimuli, natural_key
+from calcarine.data.recording import Recording
+from calcarine.errors import NotApplicableError
+
+N_FOLDS = 10
+LEAST_FOLDS = 3
+LEAST_TEST_STIMULI = 4
+
+
+@dataclass(frozen=True)
+class Split:
+    train: np.ndarray
+    test: np.ndarray
+
+
+@dataclass(frozen=True)
+class Design:
+    """What splits may depend on. `rows` are the stimuli that have data; the rest are indexed by stimulus."""
+
+    rows: np.ndarray
+    order: np.ndarray  # all stimuli in the natural order of their ids
+    groups: np.ndarray  # numbered along `order`, so that splits do not depend on how rows were listed
+    categories: np.ndarray | None
+    own_split: np.ndarray | None
+
+    @classmethod
+    def of(cls, recording: Recording, stimuli: Stimuli, rows: np.ndarray) -> "Design":
+        n, ids = recording.n_stimuli, recording.stimulus_ids.tolist()
+        links = list(zip(recording.picture_stimulus.tolist(), stimuli.digests, strict=True))
+        if recording.groups is not None:
+            links += [(row, f"group {name}") for row, name in enumerate(recording.groups)]
+        linked, labels = zip(*links, strict=True)
+        hubs = n + np.unique(labels, return_inverse=True)[1]
+        graph = coo_array((np.ones(len(links)), (linked, hubs)), shape=(hubs.max() + 1,) * 2)
+        component = connected_components(graph, directed=False)[1][:n]
+
+        order = np.array(sorted(range(n), key=lambda row: natural_key(ids[row])))
+        number = {old: new for new, old in enumerate(dict.fromkeys(component[order]))}
+        groups = np.array([number[old] for old in component])
+        return cls(rows, order, groups, recording.categories, recording.split)
+
+
+def partition(rows: np.ndarray, groups: np.ndarray, parts: int, seed: int) -> list[np.ndarray]:
+    """Deal whole groups into parts of like size, largest first and otherwise at random."""
+    _, member, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
+    shuffled = np.random.RandomState(seed).permutation(len(sizes))
+    part_of, loads = np.empty(len(sizes), int), [0] * min(parts, len(sizes))
+    for group in shuffled[np.argsort(-sizes[shuffled], kind="stable")]:
+        part_of[group] = lightest = loads.index(min(loads))
+        loads[lightest] += sizes[group]
+    return [rows[part_of[member] == part] for part in range(len(loads))]
+
+
+def default_splits(design: Design, least_test: int = LEAST_TEST_STIMULI) -> list[Split]:
+    """The dataset's own split, or ten disjoint folds. There are fewer where a fold would be too small."""
+    rows = design.rows
+    if design.own_split is not None:
+        labels = design.own_split[rows]
+        names = sorted(set(labels.tolist()) - {"train"}, key=natural_key)
+        tests = [rows[labels == name] for name in names]
+    else:
+        n_groups = len(np.unique(design.groups[rows]))
+        count = min(N_FOLDS, n_groups, len(rows) // least_test)
+        if count < LEAST_FOLDS:
+            raise NotApplicableError(
+                f"Cross-validation needs {LEAST_FOLDS * least_test} stimuli with data, in {LEAST_FOLDS} or more "
+                f"groups. There are {len(rows)} in {n_groups}; copies of an image count as one group."
+            )
+        tests = partition(rows, design.groups, count, seed=0)
+    return [Split(np.setdiff1d(rows, test), test) for test in tests]
+
+
+def sealed(splits: list[Split], groups: np.ndarray) -> list[Split]:
+    """The splits, less any training stimulus that is in a tested group."""
+    kept = [Split(s.train[~np.isin(groups[s.train], groups[s.test])], s.test) for s in splits]
+    if not kept or any(len(np.unique(groups[split.train])) < 2 for split in kept):
+        raise NotApplicableError("A split leaves fewer than two groups of stimuli to train on, or none to test.")
+    return kept
+
+
+def inner_splits(splits: list[Split], groups: np.ndarray) -> list[list[Split]]:
+    """For each split, hold-outs within its training stimuli: one third, or each third if splits are few."""
+    inner = []
+    for index, split in enumerate(splits):
+        thirds = partition(split.train, groups, 3, seed=index + 1)
+        used = thirds if len(splits) < 5 or len(split.train) < 200 else thirds[:1]
+        inner.append([Split(np.setdiff1d(split.train, third), third) for third in used])
+    return inner

@@ -1,0 +1,101 @@
+"""What a plugin hands to the harness: light descriptions with lazy loaders."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import pluggy
+
+from calcarine.downloads import RemoteFile
+
+CONTRACT_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("calcarine")
+hookspec = pluggy.HookspecMarker("calcarine")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A named loader.
+
+    `load` is a callable, or `"module:name"` to put off a heavy import. Its keyword parameters are the
+    options that a registry entry may set. With `argument`, the spec is a family such as `timm:<id>`, and
+    the text after the colon is the loader's first argument. Raise `version` when results change meaning.
+    """
+
+    name: str
+    load: Callable[..., Any] | str
+    description: str = ""
+    _: KW_ONLY
+    argument: str | None = None
+    citation: str = ""
+    version: str = "1"
+    contract: int = 1
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}:<{self.argument}>" if self.argument else self.name
+
+    @property
+    def loader(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(self.load) if isinstance(self.load, str) else self.load
+
+
+@dataclass(frozen=True)
+class ModelSpec(Spec):
+    """Loads a `Model`, a bare torch module or `Precomputed` features."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetSpec(Spec):
+    """Loads a `Recording`. `files` are what `calcarine download` fetches for it."""
+
+    species: str = ""
+    region: str = ""
+    method: str = ""
+    simulated: bool = False
+    files: Sequence[RemoteFile] = ()
+
+
+@dataclass(frozen=True)
+class MetricSpec(Spec):
+    """Loads a `Metric`."""
+
+
+@dataclass(frozen=True)
+class SourceSpec(Spec):
+    """Loads a table of metadata, as a `pandas.DataFrame`."""
+
+
+@dataclass(frozen=True)
+class StudySpec(Spec):
+    """Runs an analysis that writes a netCDF file and figures."""
+
+
+SPEC_TYPES: dict[str, type[Spec]] = {
+    "models": ModelSpec,
+    "datasets": DatasetSpec,
+    "metrics": MetricSpec,
+    "sources": SourceSpec,
+    "studies": StudySpec,
+}
+
+
+class Hooks:
+    """A plugin implements any of these, and returns a list of specs."""
+
+    @hookspec
+    def calcarine_models(self) -> Any: ...
+
+    @hookspec
+    def calcarine_datasets(self) -> Any: ...
+
+    @hookspec
+    def calcarine_metrics(self) -> Any: ...
+
+    @hookspec
+    def calcarine_sources(self) -> Any: ...
+
+    @hookspec
+    def calcarine_studies(self) -> Any: ...

@@ -1,0 +1,1 @@
+"""The built-in plugins. They reach the harness through entry points, as any other plugin does."""

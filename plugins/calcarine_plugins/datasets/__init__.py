@@ -1,0 +1,15 @@
+from calcarine import DatasetSpec, hookimpl
+from calcarine_plugins.datasets import cowley2023, objects92
+
+
+@hookimpl
+def calcarine_datasets() -> list[DatasetSpec]:
+    simulated = DatasetSpec(
+        "simulated-v1",
+        f"{__name__}.simulated:load",
+        "Simulated: generated images and noisy model neurons with repeats; needs no download",
+        species="simulated",
+        region="V1",
+        simulated=True,
+    )
+    return [*cowley2023.SPECS, *objects92.SPECS, simulated]

@@ -1,0 +1,103 @@
+"""RDMs of monkey and human cortex for the same 92 object images (Kriegeskorte et al. 2008; Cichy et al. 2014)."""
+
+from functools import partial
+from typing import Any
+
+import calcarine
+from calcarine import DatasetSpec, RemoteFile
+
+GITHUB = "https://raw.githubusercontent.com"
+RSATOOLBOX = f"{GITHUB}/rsagroup/rsatoolbox/f1f83cadb7243492a1aae7460466e0f0140b20ac/demos/92imageData"
+NET2BRAIN = f"{GITHUB}/cvai-roig-lab/Net2Brain/05ac462951ef792ff2ba70c4b97d5409a8e44289/input_data/brain_data"
+
+SUPPLEMENT, HUMAN_IT = (
+    RemoteFile(f"kriegeskorte2008/{name}", f"{RSATOOLBOX}/{name}", checksum, "MIT (repository)")
+    for name, checksum in (
+        (
+            "Kriegeskorte_Neuron2008_supplementalData.mat",
+            "06f21214399a5d43dc264eed19a7f4b8daf11c8622a59eec3e106064ce5e3504",
+        ),
+        ("92_brainRDMs.mat", "1743f90a15e895798a94318649e80e1123a7e5943a1703fa1dd7c31ea5780b7c"),
+    )
+)
+ALGONAUTS = {
+    region: RemoteFile(
+        f"algonauts2019/fmri_{region}_RDMs.npz",
+        f"{NET2BRAIN}/92images/fmri_{region}_RDMs.npz",
+        checksum,
+        "BSD-3-Clause (repository)",
+    )
+    for region, checksum in (
+        ("EVC", "c73de20f9cb2229f1796085e79c153f63a4287b8bf7faaf7531571b1898d3f8b"),
+        ("IT", "ecf104457ae841d2a2bf503fb0dc16c6387e32d0cd74fb5217ca4ef859a805dd"),
+    )
+}
+
+
+def _read_matlab(file: RemoteFile, **options: Any) -> Any:
+    import scipy.io
+
+    return scipy.io.loadmat(file.fetch(), **options)
+
+
+def _recording(rdms: Any = None, subjects: list[str] | None = None) -> "calcarine.Recording":
+    """The 92 images with some RDMs. By default, the monkeys', which comes in the same file."""
+    supplement = _read_matlab(SUPPLEMENT, simplify_cells=True)
+    if rdms is None:
+        rdms = next(at["RDM"] for at in supplement["RDMs_mIT_hIT_fig1"] if at["name"].startswith("mIT"))
+    images, categories = ([at[key] for at in supplement["stimuli_92objs"]] for key in ("image", "category"))
+    return calcarine.Recording.from_arrays(images, rdms=rdms, subjects=subjects, categories=categories)
+
+
+def monkey_it() -> "calcarine.Recording":
+    return _recording()
+
+
+def human_it() -> "calcarine.Recording":
+    scans = _read_matlab(HUMAN_IT)["RDMs"].ravel()
+    # Scans are named "hIT | SUBJECT | Session: N". The harness averages those of one subject.
+    return _recording([scan["RDM"] for scan in scans], [scan["name"][0].split("|")[1].strip() for scan in scans])
+
+
+def algonauts(region: str) -> "calcarine.Recording":
+    import numpy as np
+
+    with np.load(ALGONAUTS[region].fetch()) as arrays:
+        return _recording(arrays["Net_RDM"])
+
+
+SPECS = [
+    DatasetSpec(
+        "kriegeskorte2008-monkey-it",
+        monkey_it,
+        "Macaque IT: one RDM of 92 objects",
+        species="macaque",
+        region="IT",
+        method="electrophysiology",
+        citation="Kriegeskorte et al. 2008, Neuron 60:1126; Kiani et al. 2007",
+        files=[SUPPLEMENT],
+    ),
+    DatasetSpec(
+        "kriegeskorte2008-human-it",
+        human_it,
+        "Human IT: RDMs of 92 objects, 4 subjects",
+        species="human",
+        region="IT",
+        method="fMRI",
+        citation="Kriegeskorte et al. 2008, Neuron 60:1126",
+        files=[SUPPLEMENT, HUMAN_IT],
+    ),
+    *(
+        DatasetSpec(
+            f"algonauts2019-{region.lower()}",
+            partial(algonauts, region),
+            f"Human {region}: RDMs of 92 objects, 15 subjects",
+            species="human",
+            region=region,
+            method="fMRI",
+            citation="Cichy, Pantazis & Oliva 2014; Cichy et al. 2019",
+            files=[SUPPLEMENT, file],
+        )
+        for region, file in ALGONAUTS.items()
+    ),
+]

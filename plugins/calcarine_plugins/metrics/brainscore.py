@@ -1,0 +1,79 @@
+"""PLS as brainscore-vision 2.4 runs it. It differs only in keeping the sign of r and in letting no image leak."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calcarine import Design, NotApplicableError, Split
+from calcarine.scoring.statistics import nan_median
+from calcarine_plugins.metrics.directions import nipals_directions
+from calcarine_plugins.metrics.pls import PLS
+
+N_SPLITS = 10
+TRAIN_SHARE = 0.9
+SEED = 1
+LEAST_GROUPS = 30
+# Up to this share of stimuli may be copies, which the harness drops from training where their twin is tested.
+MOST_COPIES = 0.05
+
+
+@dataclass(frozen=True)
+class BrainScorePLS(PLS):
+    """With `stratified`, splits keep the proportions of the dataset's categories, where it has any."""
+
+    stratified: bool = True
+
+    pools_subjects = True
+
+    def direction(self, products: Tensor, first_unit: Tensor) -> Tensor:
+        return nipals_directions(products, first_unit)
+
+    def summarise(self, values: Tensor) -> Tensor:
+        return nan_median(values).nanmean(-1)
+
+    def splits(self, design: Design) -> list[Split]:
+        if design.own_split is not None:
+            return super().splits(design)
+        rows = design.rows
+        _, member = np.unique(design.groups[rows], return_inverse=True)
+        if member.max() + 1 < LEAST_GROUPS:
+            raise NotApplicableError(f"Brain-Score's splits need {LEAST_GROUPS} stimuli or groups of them.")
+        if member.max() + 1 < (1 - MOST_COPIES) * len(rows):
+            drawn = _shuffle_splits(member.max() + 1)
+            return [Split(rows[np.isin(member, train)], rows[np.isin(member, test)]) for train, test in drawn]
+        if self.stratified and design.categories is not None:
+            drawn = _stratified_splits(design.categories[rows])
+        else:
+            drawn = _shuffle_splits(len(rows))
+        return [Split(np.sort(rows[train]), np.sort(rows[test])) for train, test in drawn]
+
+    def halves(self, trials: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        random, n_repeats = np.random.RandomState(SEED), trials.shape[1]
+        for _ in range(N_SPLITS):
+            order = torch.as_tensor(random.permutation(n_repeats), device=trials.device)
+            first, second = (trials[:, half].nanmean(1) for half in order.tensor_split(2))
+            complete = (first + second).isfinite().all(0)
+            yield first, torch.where(complete, second, torch.nan)
+
+
+def _shuffle_splits(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """scikit-learn's ShuffleSplit, whose import alone takes longer than the whole regression."""
+    random, n_test = np.random.RandomState(SEED), count - int(TRAIN_SHARE * count)
+    return [(order[n_test:], order[:n_test]) for order in (random.permutation(count) for _ in range(N_SPLITS))]
+
+
+def _stratified_splits(categories: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    from sklearn.model_selection import StratifiedShuffleSplit
+
+    splitter = StratifiedShuffleSplit(N_SPLITS, train_size=TRAIN_SHARE, random_state=SEED)
+    # Brain-Score sorts numbered categories as numbers, and the draws depend on that order.
+    labels = (
+        categories.astype(float) if all(name.replace(".", "", 1).isdecimal() for name in categories) else categories
+    )
+    try:
+        return list(splitter.split(labels, np.unique(labels, return_inverse=True)[1]))
+    except ValueError as error:
+        raise NotApplicableError(f"The categories cannot be stratified; set `stratified: false`. {error}") from error

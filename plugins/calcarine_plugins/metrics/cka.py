@@ -1,0 +1,56 @@
+"""Linear centred kernel alignment, from the unbiased estimator of HSIC."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from calcarine import Layer, SimilarityMetric
+
+
+def weighted_hsic(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
+    """(draw,): the U-statistic, whose pairs, triples and quadruples of distinct stimuli carry their weights.
+
+    Both matrices have a zero diagonal. With weights of 0 and 1 it is the usual estimator on that subset.
+    """
+    squares = weights.square()
+    p1, p2, p3, p4 = (weights.pow(power).sum(1) for power in (1, 2, 3, 4))
+    first_sums, second_sums = weights @ first, weights @ second
+    joint = first * second
+    joint_sums = weights @ joint
+    # For each stimulus, the sum over its two distinct partners.
+    forks = first_sums * second_sums - squares @ joint
+
+    pairs = (weights * joint_sums).sum(1)
+    triples = (weights * forks).sum(1)
+    quadruples = (weights * first_sums).sum(1) * (weights * second_sums).sum(1)
+    quadruples -= 4 * (squares * forks).sum(1) + 2 * (squares * (first_sums * second_sums - forks)).sum(1)
+    return (
+        pairs / (p1**2 - p2)
+        - 2 * triples / (p1**3 - 3 * p1 * p2 + 2 * p3)
+        + quadruples / (p1**4 - 6 * p1**2 * p2 + 3 * p2**2 + 8 * p1 * p3 - 6 * p4)
+    )
+
+
+def _u_centred(gram: Tensor) -> Tensor:
+    """With a zero diagonal, and rows that sum to zero. HSIC is unchanged."""
+    n, hollow = len(gram), gram.clone().fill_diagonal_(0)
+    sums = hollow.sum(0)
+    return (hollow - (sums + sums[:, None]) / (n - 2) + sums.sum() / ((n - 1) * (n - 2))).fill_diagonal_(0)
+
+
+@dataclass(frozen=True)
+class CKA(SimilarityMetric):
+    def predict(self, layer: Layer) -> Tensor:
+        centred = _u_centred(layer.gram)
+        return centred * len(centred) / (float(centred.norm()) or 1.0)
+
+    def observe(self, responses: Tensor) -> Tensor:
+        centred = responses - responses.mean(0)
+        return _u_centred(centred @ centred.T)
+
+    def statistic(self, predicted: Tensor, observed: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.double()
+        model, brain = (weighted_hsic(matrix, matrix, weights) for matrix in (predicted, observed))
+        alignment = weighted_hsic(predicted, observed, weights) / (model * brain).sqrt()
+        return torch.where(brain > 0, torch.where(model > 0, alignment, 0.0), torch.nan)

@@ -1,0 +1,26 @@
+from calcarine import ModelSpec, hookimpl
+
+
+@hookimpl
+def calcarine_models() -> list[ModelSpec]:
+    return [
+        ModelSpec(
+            "timm",
+            f"{__name__}.timm_models:load",
+            "Any timm model, with its own preprocessing, such as timm:resnet18.a1_in1k",
+            argument="id",
+        ),
+        ModelSpec(
+            "torchvision",
+            f"{__name__}.torchvision_models:load",
+            "Any torchvision classifier, such as torchvision:alexnet",
+            argument="id",
+        ),
+        ModelSpec("pixels", f"{__name__}.baselines:pixels", "Baseline: the RGB values, at 64 x 64"),
+        ModelSpec("gabor", f"{__name__}.baselines:gabor", "Baseline: Gabor energy at 4 scales and 8 orientations"),
+        ModelSpec(
+            "simulated-v1-truth",
+            f"{__name__}.simulated_truth:load",
+            "The features that generate the simulated dataset simulated-v1",
+        ),
+    ]

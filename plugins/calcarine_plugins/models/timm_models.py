@@ -1,0 +1,43 @@
+from typing import Any
+
+import timm
+from huggingface_hub import try_to_load_from_cache
+
+from calcarine import Model, ModelError, UnavailableError
+from calcarine.errors import suggest
+from calcarine_plugins.models.training import training_of
+
+
+def load(name: str, pretrained: bool = True, arguments: dict[str, Any] | None = None) -> Model:
+    """`arguments` go to `timm.create_model`, such as `{num_classes: 10}` for a checkpoint with another head."""
+    options = dict(arguments or {})
+    if not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
+        config = _config(name, pretrained)
+        # Weights already on disk are used as they are: asking the hub about them would stall a machine offline.
+        cached = pretrained and config.hf_hub_id and try_to_load_from_cache(config.hf_hub_id, "model.safetensors")
+        if isinstance(cached, str):
+            options["pretrained_cfg_overlay"] = {"file": cached, "custom_load": False}
+    try:
+        module = timm.create_model(name, pretrained=pretrained, **options)
+    except OSError as error:
+        raise UnavailableError(
+            f"The weights of timm:{name} could not be downloaded from huggingface.co. Run `calcarine download "
+            f"timm:{name}` where there is a network, and copy the Hugging Face cache (HF_HOME) here."
+        ) from error
+    described: Any = module.pretrained_cfg
+    tag, classes = described.get("tag") or "", described.get("num_classes")
+    training, objective = training_of(described.get("architecture", ""), tag, bool(classes))
+    return Model(module, training=training, objective=objective)
+
+
+def _config(name: str, pretrained: bool) -> Any:
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        raise ModelError(f"timm has no model {architecture!r}. {suggest(architecture, timm.list_models())}")
+    tagged = timm.list_pretrained(f"{architecture}.*")
+    if tag and name not in timm.list_models(f"{architecture}.*", include_tags=True):
+        raise ModelError(f"timm has no weights {name!r}. {suggest(name, tagged)}")
+    config = timm.models.get_pretrained_cfg(name)
+    if pretrained and not (config and config.has_weights):
+        raise ModelError(f"timm has no pretrained weights for {name!r}. Set `weights` to a file or to untrained.")
+    return config

@@ -1,0 +1,36 @@
+from typing import Any
+from urllib.error import URLError
+
+import torch
+import torchvision.models
+
+from calcarine import Model, ModelError, UnavailableError
+from calcarine.errors import suggest
+
+
+def load(name: str, pretrained: bool = True, arguments: dict[str, Any] | None = None) -> Model:
+    """`name` may end in the name of its weights, as in `resnet50.IMAGENET1K_V1`."""
+    architecture, _, tag = name.partition(".")
+    known = torchvision.models.list_models(torchvision.models)
+    if architecture not in known:
+        raise ModelError(f"torchvision has no classifier {architecture!r}. {suggest(architecture, known)}")
+    offered = torchvision.models.get_model_weights(architecture).__members__
+    if (weights := offered.get(tag.upper() or "DEFAULT")) is None:
+        raise ModelError(f"torchvision has no weights {tag!r} for {architecture}. {suggest(tag, offered)}")
+
+    try:
+        module = torchvision.models.get_model(
+            architecture, weights=weights if pretrained else None, **(arguments or {})
+        )
+    except URLError as error:
+        raise UnavailableError(
+            f"The weights of torchvision:{name} could not be downloaded. Save {weights.url} "
+            f"in the folder {torch.hub.get_dir()}/checkpoints."
+        ) from error
+    swag = "SWAG" in weights.name
+    return Model(
+        module,
+        preprocess=weights.transforms(),
+        training="Instagram, then ImageNet-1k" if swag else "ImageNet-1k",
+        objective="weakly supervised, then supervised" if swag else "supervised",
+    )
