@@ -70,7 +70,11 @@ def full_precision(device: torch.device) -> Iterator[None]:
 def _device(name: str) -> torch.device:
     if name not in DEVICES:
         raise UsageError(f"There is no device {name!r}. {suggest(name, DEVICES)}")
-    present = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available, "cpu": lambda: True}
+    present: dict[str, Callable[[], bool]] = {
+        "cuda": torch.cuda.is_available,
+        "mps": torch.backends.mps.is_available,
+        "cpu": lambda: True,
+    }
     if name == "auto":
         name = next(kind for kind, is_present in present.items() if is_present())
     if not present[name]():

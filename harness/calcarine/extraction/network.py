@@ -25,8 +25,8 @@ from calcarine.models.blocks import default_layers
 from calcarine.models.model import Model
 from calcarine.models.preprocess import preprocess_of
 
-# Values in one batch of inputs. On a CPU, eight 224-pixel images keep the activations in the cache.
-BATCH_VALUES = {"cpu": 8 * 3 * 224**2, "gpu": 64 * 3 * 224**2}
+# Values in one batch of inputs. On a CPU, four 224-pixel images keep the activations in the cache.
+BATCH_VALUES = {"cpu": 4 * 3 * 224**2, "gpu": 64 * 3 * 224**2}
 MOST_BATCH_IMAGES = 128
 
 Outputs = dict[str, list[Tensor]]

@@ -81,7 +81,7 @@ def problems(board: xr.Dataset) -> list[str]:
     for (state, why), places in by_reason.items():
         axes = zip(board["status"].dims, zip(*places, strict=True), strict=True)
         names = [list(dict.fromkeys(board[axis].values[list(indices)])) for axis, indices in axes]
-        shared = [str(own[0]) for own in names if len(own) == 1] or [", ".join(min(names, key=len))]
+        shared = [str(own[0]) for own in names if len(own) == 1] or [", ".join(sorted(names, key=len)[0])]
         lines.append(f"{state}: {' / '.join(shared)} ({len(places)} cell{'s' * (len(places) > 1)}). {why}")
     return lines
 

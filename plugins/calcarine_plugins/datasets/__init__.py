@@ -12,4 +12,5 @@ def calcarine_datasets() -> list[DatasetSpec]:
         region="V1",
         simulated=True,
     )
-    return [*cowley2023.SPECS, *objects92.SPECS, simulated]
+    files = DatasetSpec("files", f"{__name__}.files:load", "Your own images and responses, set in a registry entry")
+    return [*cowley2023.SPECS, *objects92.SPECS, simulated, files]

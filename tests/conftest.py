@@ -1,0 +1,53 @@
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from calcarine.cli import main
+
+MIRROR = Path(os.environ["CALCARINE_MIRROR"]).resolve() if os.environ.get("CALCARINE_MIRROR") else None
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test works in its own folder with an empty cache, no mirror and no data host."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CALCARINE_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("CALCARINE_MIRROR", raising=False)
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *args, **kwargs):
+        if str(host).endswith(("githubusercontent.com", "amazonaws.com", "pytorch.org")):
+            raise socket.gaierror(socket.EAI_NONAME, "tests call no data host")
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture(scope="session")
+def mirror_path():
+    if MIRROR is None or not (MIRROR / "cowley2023").is_dir():
+        pytest.skip("needs the real recordings: set CALCARINE_MIRROR")
+    return MIRROR
+
+
+@pytest.fixture
+def mirror(mirror_path, monkeypatch):
+    monkeypatch.setenv("CALCARINE_MIRROR", str(mirror_path))
+    return mirror_path
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command line in this process. Returns its exit status and all that it printed."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["calcarine", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        return stop.value.code or 0, printed.out + printed.err
+
+    return call
