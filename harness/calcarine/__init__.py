@@ -9,6 +9,7 @@ from calcarine.specs import CONTRACT_VERSION, DatasetSpec, MetricSpec, ModelSpec
 
 if TYPE_CHECKING:
     from calcarine.api import features, load_dataset, run, score
+    from calcarine.bridge.brain_model import brain_model
     from calcarine.data.recording import Recording
     from calcarine.layer import Layer
     from calcarine.metric import (
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that plugin discovery and the command line start without torch.
 _LAZY = {
     "api": ("features", "load_dataset", "run", "score"),
+    "bridge.brain_model": ("brain_model",),
     "data.recording": ("Recording",),
     "layer": ("Layer",),
     "metric": ("DescriptiveMetric", "EncodingMetric", "LinearMap", "LinearMetric", "Prediction", "SimilarityMetric"),
@@ -66,6 +68,7 @@ __all__ = [
     "StudySpec",
     "UnavailableError",
     "UsageError",
+    "brain_model",
     "features",
     "hookimpl",
     "load_cell",

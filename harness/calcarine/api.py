@@ -69,7 +69,8 @@ def features(
         network = ready_model(model, layers, preprocess, registry, compute).network
         if network is None:
             raise UsageError("This model holds precomputed features, and cannot look at new images.")
-        return raw_features(NetworkReader(network, Stimuli.survey(read_images(images))), compute)
+        reader = NetworkReader(network, Stimuli.survey(read_images(images)))
+        return raw_features(reader, list(reader.layers), compute)
 
 
 def run(

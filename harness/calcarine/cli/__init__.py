@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from calcarine.cli import cache, download, listing, run, show
+from calcarine.cli import cache, compare, download, export, listing, merge, remove, run, show
 from calcarine.cli.common import complain
 from calcarine.errors import CalcarineError, UsageError
 
@@ -17,7 +17,11 @@ app = typer.Typer(
 app.command("run")(run.run)
 app.command("list")(listing.list_names)
 app.command("show")(show.show)
+app.command("compare")(compare.compare)
+app.command("merge")(merge.merge)
+app.command("remove")(remove.remove)
 app.command("download")(download.download)
+app.command("export")(export.export)
 app.add_typer(cache.app, name="cache")
 
 

@@ -9,6 +9,10 @@ from calcarine.cli.common import FolderArgument, complain, console, say
 if TYPE_CHECKING:
     import xarray as xr
 
+    from calcarine.results import tables
+
+RIGHT_ALIGNED = {"rank", "score", "95% interval", "mean rank", "change", "p"}
+
 
 def show(folder: FolderArgument = Path("results")) -> None:
     """Print the leaderboard of a results folder."""
@@ -16,21 +20,36 @@ def show(folder: FolderArgument = Path("results")) -> None:
 
     board = load_leaderboard(folder)
     print_tables(board)
+    print_overall(folder)
     print_problems(board)
+
+
+def print_table(table: "tables.Table") -> None:
+    columns = (
+        Column(name, overflow="fold", justify="right" if name in RIGHT_ALIGNED else "left") for name in table.header
+    )
+    grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in table.rows:
+        grid.add_row(*row)
+    console().print(table.title, style="bold", soft_wrap=True)
+    console().print(grid)
+    console().print("\n".join(table.notes), style="dim", soft_wrap=True)
+    say("")
 
 
 def print_tables(board: "xr.Dataset") -> None:
     from calcarine.results.tables import tables
 
     for table in tables(board):
-        columns = (Column(name, overflow="fold") for name in table.header)
-        grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for row in table.rows:
-            grid.add_row(*row)
-        console().print(table.title, style="bold", soft_wrap=True)
-        console().print(grid)
-        console().print("\n".join(table.notes), style="dim", soft_wrap=True)
-        say("")
+        print_table(table)
+
+
+def print_overall(folder: Path) -> None:
+    from calcarine.results.leaderboard import load_overall
+    from calcarine.results.tables import overall_tables
+
+    for table in overall_tables(load_overall(folder)):
+        print_table(table)
 
 
 def print_problems(board: "xr.Dataset") -> None:

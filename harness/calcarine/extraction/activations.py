@@ -19,21 +19,28 @@ class Activations:
     """(image, feature), filled batch by batch in order, and read back in blocks of columns.
 
     With `spill_to`, the rows go to an unnamed file there, which even a killed process leaves no trace of.
+    Unless `ordered`, features are stored channels last, as they mostly come: inner products do not mind.
     """
 
     def __init__(
-        self, name: str, shape: LayerShape, n_images: int, device: torch.device, spill_to: Path | None = None
+        self,
+        name: str,
+        shape: LayerShape,
+        n_images: int,
+        device: torch.device,
+        spill_to: Path | None = None,
+        ordered: bool = True,
     ) -> None:
         self.name, self.shape, self.n_images, self.spill_to = name, shape, n_images, spill_to
-        channels = sum(part.shape[part.channel_axis] for part in shape.parts)
-        self.pooled = torch.empty(n_images, channels, dtype=shape.dtype, device=device)
+        self.ordered = ordered
+        self.pooled = torch.empty(n_images, shape.channels, dtype=shape.dtype, device=device)
         self.values = _empty(0 if spill_to else n_images, shape.width, shape.dtype, device)
         self.file = tempfile.TemporaryFile(dir=spill_to) if spill_to else None  # noqa: SIM115
 
     def add(self, start: int, tensors: list[Tensor]) -> None:
         count = len(tensors[0])
         tensors = [tensor.to(self.shape.dtype) for tensor in tensors]
-        pooled = torch.cat([part.pool(t) for part, t in zip(self.shape.parts, tensors, strict=True)], dim=1)
+        pooled = self.shape.pool(tensors)
         if not pooled.isfinite().all():
             image = start + int(pooled.isfinite().all(1).int().argmin())
             raise ModelError(f"The layer {self.name!r} gives NaN or infinite values for image {image}.")
@@ -43,8 +50,9 @@ class Activations:
         if self.file:
             rows = torch.empty(count, self.shape.width, dtype=self.shape.dtype)
         widths = [part.width for part in self.shape.parts]
-        for columns, tensor in zip(rows.split(widths, dim=1), tensors, strict=True):
-            columns.view(tensor.shape).copy_(tensor)
+        for part, columns, tensor in zip(self.shape.parts, rows.split(widths, dim=1), tensors, strict=True):
+            laid_out = tensor if self.ordered else tensor.movedim(part.channel_axis + 1, -1)
+            columns.view(laid_out.shape).copy_(laid_out)
         if self.file and self.spill_to:
             with writing(self.spill_to):
                 self.file.write(rows.numpy().data)

@@ -161,6 +161,8 @@ class Network:
 class NetworkReader:
     """One network on one stimulus set."""
 
+    components: int | None = None
+
     def __init__(self, network: Network, stimuli: Stimuli) -> None:
         self.network = network
         self.stimuli = stimuli

@@ -27,6 +27,13 @@ class LayerShape:
     def width(self) -> int:
         return sum(part.width for part in self.parts)
 
+    @property
+    def channels(self) -> int:
+        return sum(part.shape[part.channel_axis] for part in self.parts)
+
+    def pool(self, tensors: list[Tensor]) -> Tensor:
+        return torch.cat([part.pool(tensor) for part, tensor in zip(self.parts, tensors, strict=True)], dim=1)
+
 
 class Reader(Protocol):
     """One model on one stimulus set."""
@@ -34,12 +41,15 @@ class Reader(Protocol):
     key: str
     n_images: int
     layers: dict[str, LayerShape]
+    components: int | None  # principal components to keep of each layer, if not the layer itself
 
     def stream(self, names: Sequence[str], sink: Sink, advance: Advance) -> None:
         """Pass over the images once, in order."""
 
 
 class ArrayReader:
+    components: int | None = None
+
     def __init__(self, arrays: Mapping[str, Any], names: Sequence[str] | None, n_images: int) -> None:
         self.n_images = n_images
         self.arrays = {}

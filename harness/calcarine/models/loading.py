@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
-from calcarine.errors import ModelError, UsageError
+from calcarine.errors import ModelError, UsageError, suggest
 from calcarine.models.checkpoints import load_checkpoint
 from calcarine.models.model import Model, Precomputed, Preprocess
 from calcarine.models.preprocess import named_preprocess
 from calcarine.options import bind_options, call_loader
 from calcarine.registry import Choice
+
+Reduction = Literal["avgpool", "pca", "random"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class ModelOptions:
     region_layers: dict[str, str] | None = None
     preprocess: str | Preprocess | None = None
     visual_degrees: Annotated[float, Field(gt=0, le=360)] | None = None
+    reduce: Reduction | None = None
+    reduce_to: PositiveInt | None = None
     training: str | None = None
     objective: str | None = None
     weights: Annotated[Literal["pretrained", "untrained"] | Path, Field(union_mode="left_to_right")] = "pretrained"
@@ -75,6 +79,10 @@ def with_options(model: Model | Precomputed, options: ModelOptions) -> Model | P
     if unusable := sorted(set(given) - {trait.name for trait in fields(model)}):
         raise UsageError(f"Precomputed features take no {unusable[0]}.")
     model = replace(model, **given)
+    if model.reduce not in (None, *get_args(Reduction)):
+        raise UsageError(f"There is no reduction {model.reduce!r}. {suggest(str(model.reduce), get_args(Reduction))}")
+    if options.reduce_to and model.reduce not in ("pca", "random"):
+        raise UsageError("reduce_to goes with `reduce: pca` or `reduce: random`.")
     if model.layers is None:
         return model
     layers = [model.layers] if isinstance(model.layers, str) else [str(name) for name in model.layers]

@@ -20,11 +20,14 @@ class ModelTraits:
 
     layers: the layers on offer; by default, block outputs across the depth.
     region_layers: a fixed layer for each brain region, in place of a choice among `layers`.
+    reduce: "avgpool", or "pca" or "random" with `reduce_to` dimensions, in place of whole layers.
     training, objective: free text for the leaderboard, such as "ImageNet-1k" and "supervised".
     """
 
     layers: Sequence[str] | None = None
     region_layers: Mapping[str, str] = field(default_factory=dict)
+    reduce: str | None = None
+    reduce_to: int = 1000
     training: str = ""
     objective: str = ""
 

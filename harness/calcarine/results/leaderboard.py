@@ -13,6 +13,8 @@ from filelock import FileLock
 from calcarine.data.images import natural_key
 from calcarine.disk import replacing
 from calcarine.errors import UsageError, suggest
+from calcarine.results.overall import overall_ranks
+from calcarine.results.ranks import rank_variables
 from calcarine.results.store import AXES, FORMAT_VERSION, NUMBERS, TEXTS, Names, Record, Store, write_netcdf
 from calcarine.results.tables import markdown
 
@@ -21,6 +23,7 @@ COORDINATES = {
     "parameters": ("model", "parameters", np.nan),
     "training": ("model", "training", ""),
     "objective": ("model", "objective", ""),
+    "reduce": ("model", "reduce", ""),
     "species": ("dataset", "species", ""),
     "region": ("dataset", "region", ""),
     "method": ("dataset", "method", ""),
@@ -87,6 +90,7 @@ def assemble(records: dict[Names, Record]) -> tuple[xr.Dataset, xr.Dataset]:
         "provenance": json.dumps([json.loads(text) for text in versions]),
     }
     board = xr.Dataset({name: (AXES, array) for name, array in values.items()}, coords, attrs)
+    board = board.assign(rank_variables(board, records))
     dims = (*AXES, "depth")
     return board, xr.Dataset({"layer": (dims, layer), "layer_raw": (dims, layer_raw)}, coords, attrs)
 
@@ -94,11 +98,14 @@ def assemble(records: dict[Names, Record]) -> tuple[xr.Dataset, xr.Dataset]:
 def write_leaderboard(store: Store) -> xr.Dataset:
     """Rewrite the files that summarise the folder. Of two runs, the one that ends last includes both."""
     with FileLock(store.folder / ".lock"):
-        board, layers = assemble(current(store.records().values()))
+        records = current(store.records().values())
+        board, layers = assemble(records)
+        overall = overall_ranks(board, records, store.suites())
+        write_netcdf(overall, store.folder / "overall.nc")
         write_netcdf(board, store.folder / "leaderboard.nc")
         write_netcdf(layers, store.folder / "layers.nc")
         with replacing(store.folder / "leaderboard.md") as scratch:
-            scratch.write_text(markdown(board), encoding="utf-8")
+            scratch.write_text(markdown(board, overall), encoding="utf-8")
     return board
 
 
@@ -111,6 +118,12 @@ def current_records(folder: str | Path) -> dict[Names, Record]:
 def load_leaderboard(folder: str | Path = "results") -> xr.Dataset:
     """The leaderboard of all that the folder holds, even if its last run was killed."""
     return assemble(current_records(folder))[0]
+
+
+def load_overall(folder: str | Path = "results") -> xr.Dataset:
+    """The overall ranks on each suite that was run into the folder, and how far the metrics agree."""
+    records = current_records(folder)
+    return overall_ranks(assemble(records)[0], records, Store(folder).suites())
 
 
 def load_cell(model: str, dataset: str, metric: str, folder: str | Path = "results") -> xr.Dataset:

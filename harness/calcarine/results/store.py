@@ -2,12 +2,15 @@
 
     cells/KEY-PROBES.nc   one result, named by everything that produced it
     index/NAMES.json      the status of one (model, dataset, metric), and the cell that holds its result
+    suites/NAME.json      the datasets and metrics of a suite that was run, for its overall rank
 
-Both are written by rename, so a kill or a second run never leaves half a file.
+All are written by rename, so a kill or a second run never leaves half a file.
 """
 
 import json
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -18,10 +21,11 @@ import xarray as xr
 from calcarine.disk import replacing
 from calcarine.errors import CalcarineError, DataError
 from calcarine.hashing import digest, probes_agree
+from calcarine.results.uncertainty import Estimate
 
 FORMAT_VERSION = 1
 AXES = ("model", "dataset", "metric")
-NUMBERS = ("score", "raw", "ceiling", "ceiling_low", "ci_low", "ci_high")
+NUMBERS = ("score", "raw", "ceiling", "ceiling_low", "ci_low", "ci_high", "peers", "peers_ci_low", "peers_ci_high")
 TEXTS = ("scale", "best_layer")
 
 Status = Literal["ok", "not-applicable", "unavailable", "failed", "not-run"]
@@ -43,7 +47,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Record:
-    """`identities` and `descriptions` are by axis. `summary` repeats the cell's scalars and layer scores."""
+    """`identities` and `descriptions` are by axis. `summary` repeats what a leaderboard needs of the cell."""
 
     names: Names
     status: Status
@@ -64,6 +68,7 @@ def summarise(result: xr.Dataset) -> dict[str, Any]:
         | {name: str(result[name].values) for name in TEXTS}
         | {"layers": result["layer"].values.tolist()}
         | {name: result.attrs[name] for name in ("note", "versions")}
+        | {"estimate": Estimate.from_result(result).to_json() if "raw_draws" in result else None}
     )
 
 
@@ -117,18 +122,36 @@ class Store:
         with replacing(self._record_path(record.names)) as scratch:
             scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}))
 
+    def write_suite(self, name: str, datasets: Sequence[str], metrics: Sequence[str]) -> None:
+        suite = {"format_version": FORMAT_VERSION, "name": name, "datasets": [*datasets], "metrics": [*metrics]}
+        with replacing(self.folder / "suites" / f"{digest(name)}.json") as scratch:
+            scratch.write_text(json.dumps(suite))
+
+    def suites(self) -> dict[str, dict[str, list[str]]]:
+        """Each suite's `datasets` and `metrics`."""
+        suites = {}
+        for path in (self.folder / "suites").glob("*.json"):
+            with _reading(path) as suite:
+                suites[suite["name"]] = {axis: suite[axis] for axis in ("datasets", "metrics")}
+        return dict(sorted(suites.items()))
+
     def records(self) -> dict[Names, Record]:
         """Oldest first."""
         found = sorted(map(_read_record, (self.folder / "index").glob("*.json")), key=lambda at: at.time)
         return {record.names: record for record in found}
 
 
-def _read_record(path: Path) -> Record:
+@contextmanager
+def _reading(path: Path) -> Iterator[dict[str, Any]]:
     try:
         content = json.loads(path.read_bytes())
         check_version(content.pop("format_version"), path)
-        content["names"] = tuple(content["names"])
-        content["identities"] = {axis: Identity(**at) for axis, at in content["identities"].items()}
-        return Record(**content)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        yield content
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DataError(f"The record {path} is damaged. Delete it and run again; no score is lost.") from error
+
+
+def _read_record(path: Path) -> Record:
+    with _reading(path) as content:
+        identities = {axis: Identity(**at) for axis, at in content["identities"].items()}
+        return Record(**content | {"names": tuple(content["names"]), "identities": identities})

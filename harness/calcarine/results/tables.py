@@ -1,4 +1,4 @@
-"""The leaderboard as text: one table for each dataset, with models down and metrics across."""
+"""The leaderboard as tables of text, for the terminal and for Markdown."""
 
 import re
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ SCALES = {
     "raw": "raw, with no ceiling",
     "descriptive": "descriptive, not a score",
 }
+PEERS = "(other subjects)"
+RANK_NOTE = "A range of ranks means that the data cannot tell those models apart."
 
 
 @dataclass(frozen=True)
@@ -32,43 +34,108 @@ def dataset_title(cells: xr.Dataset) -> str:
     return f"{cells['dataset'].values} ({details})" if details else str(cells["dataset"].values)
 
 
+def model_label(name: str, reduction: str) -> str:
+    return f"{name} [{reduction}]" if reduction else str(name)
+
+
+def interval_text(low: float, high: float) -> str:
+    return f"[{low:.3f}, {high:.3f}]" if np.isfinite(low) else ""
+
+
+def rank_text(low: float, high: float) -> str:
+    return "" if np.isnan(low) else f"{low:.0f}" if low == high else f"{low:.0f}-{high:.0f}"
+
+
+def scale_text(cell: xr.Dataset) -> str:
+    """How a scored cell's column is to be read."""
+    text = SCALES.get(name := str(cell["scale"].values), name)
+    if np.isfinite(cell["ceiling"]):
+        text += f", ceiling {float(cell['ceiling']):.3f}"
+    if np.isfinite(cell["ceiling_low"]):
+        text += f" (lower bound {float(cell['ceiling_low']):.3f})"
+    return text + ("; lower is better" if cell["direction"] == "lower" else "")
+
+
 def tables(board: xr.Dataset) -> Iterator[Table]:
-    """Real data first. Models are in the order of the first metric; what has no score anywhere is left out."""
+    """One for each dataset, real data first, with each metric's models from best to worst."""
     for index in np.argsort(board["simulated"].values, kind="stable"):
         cells = board.isel(dataset=index)
-        scored = (cells["status"] == "ok").any("model").values
-        if not scored.any():
-            continue
-        cells = cells.isel(metric=scored, model=(cells["status"] != "not-run").any("metric").values)
-        first = cells.isel(metric=0)
-        order = first["score"].values * (1 if first["direction"] == "lower" else -1)
-        cells = cells.isel(model=np.argsort(order, kind="stable"))
+        rows: list[list[str]] = []
+        metrics_by_scale: dict[str, list[str]] = {}
+        for place in np.flatnonzero((cells["status"] == "ok").any("model").values):
+            column = cells.isel(metric=place)
+            scored = column.isel(model=int(np.argmax(column["status"].values == "ok")))
+            metric, own = str(column["metric"].values), list(_rows(column, scored))
+            rows += [[metric if number == 0 else "", *row] for number, row in enumerate(own)]
+            metrics_by_scale.setdefault(scale_text(scored), []).append(metric)
+        notes = [f"{', '.join(metrics)}: {scale}." for scale, metrics in metrics_by_scale.items()]
+        notes += filter(None, dict.fromkeys(cells["note"].values.ravel()))
+        if rows:
+            yield Table(
+                dataset_title(cells), ["metric", "rank", "model", "score", "95% interval", "layer"], rows, notes
+            )
 
-        columns = (cells[name].values for name in ("status", "score", "best_layer"))
-        rows = [[str(model), *map(_entry, *row)] for model, *row in zip(cells["model"].values, *columns, strict=True)]
-        yield Table(dataset_title(cells), ["model", *map(str, cells["metric"].values)], rows, _notes(cells))
+
+def _rows(column: xr.Dataset, scored: xr.Dataset) -> Iterator[list[str]]:
+    if np.isfinite(scored["peers"]):
+        interval = interval_text(float(scored["peers_ci_low"]), float(scored["peers_ci_high"]))
+        yield ["", PEERS, f"{float(scored['peers']):.3f}", interval, ""]
+    values = {name: column[name].values for name in column.variables}
+    for at in np.argsort(values["rank"], kind="stable"):
+        label = model_label(values["model"][at], values["reduce"][at])
+        if values["status"][at] == "ok":
+            rank = rank_text(values["rank_low"][at], values["rank_high"][at])
+            interval = interval_text(values["ci_low"][at], values["ci_high"][at])
+            yield [rank, label, f"{values['score'][at]:.3f}", interval, values["best_layer"][at]]
+        elif values["status"][at] != "not-run":
+            yield ["", label, MISSING[values["status"][at]], "", ""]
 
 
-def _entry(status: str, score: float, layer: str) -> str:
-    return f"{score:.3f} ({layer})" if status == "ok" else MISSING[status]
+def overall_tables(overall: xr.Dataset) -> Iterator[Table]:
+    for name in overall["suite"].values[overall["columns"].values > 0]:
+        suite = overall.sel(suite=name)
+        values, total = {key: suite[key].values for key in suite.variables}, int(suite["columns"])
+        rows = [
+            [
+                rank_text(values["rank_low"][at], values["rank_high"][at]) or "unranked",
+                str(values["model"][at]),
+                f"{values['mean_rank'][at]:.2f}" if values["coverage"][at] == 1 else "",
+                f"{values['coverage'][at] * total:.0f} of {total}",
+            ]
+            for at in np.lexsort((-values["coverage"], values["rank"]))
+            if values["coverage"][at] > 0
+        ]
+        notes = ["Real data only, with brain regions weighted equally. Only a model with every score is ranked."]
+        if agreements := list(_agreements(overall)):
+            notes.append(f"Agreement on the order (Kendall's tau): {', '.join(agreements)}.")
+        if rows:
+            yield Table(f"Overall, on the suite {name}", ["rank", "model", "mean rank", "scores"], rows, notes)
 
 
-def _notes(cells: xr.Dataset) -> list[str]:
-    """How each metric is scaled, and what the cells noted."""
-    metrics_by_scale: dict[str, list[str]] = {}
-    for index, metric in enumerate(cells["metric"].values):
-        column = cells.isel(metric=index)
-        cell = column.isel(model=int(np.argmax(column["status"].values == "ok")))
-        scale = SCALES.get(name := str(cell["scale"].values), name)
-        if np.isfinite(cell["ceiling"]):
-            scale += f", ceiling {float(cell['ceiling']):.3f}"
-        if np.isfinite(cell["ceiling_low"]):
-            scale += f" (lower bound {float(cell['ceiling_low']):.3f})"
-        if cell["direction"] == "lower":
-            scale += "; lower is better"
-        metrics_by_scale.setdefault(scale, []).append(str(metric))
-    scales = [f"{', '.join(metrics)}: {scale}." for scale, metrics in metrics_by_scale.items()]
-    return [*scales, *filter(None, dict.fromkeys(cells["note"].values.ravel()))]
+def _agreements(overall: xr.Dataset) -> Iterator[str]:
+    metrics, agreement = overall["metric"].values, overall["agreement"].values
+    for first, second in zip(*np.triu_indices(len(metrics), 1), strict=True):
+        if np.isfinite(agreement[first, second]):
+            yield f"{metrics[first]} and {metrics[second]} {agreement[first, second]:.2f}"
+
+
+def comparison_table(comparison: xr.Dataset, first: str, second: str) -> Table:
+    rows = []
+    for at in np.argwhere(np.isfinite(comparison["p_value"].values)):
+        cell = comparison.isel(dataset=at[0], metric=at[1])
+        dataset = str(cell["dataset"].values)
+        rows.append(
+            [
+                dataset + " (simulated)" * bool(cell["simulated"] and "simulated" not in dataset),
+                str(cell["metric"].values),
+                f"{float(cell['difference']):+.3f}",
+                interval_text(float(cell["ci_low"]), float(cell["ci_high"])),
+                f"{float(cell['p_adjusted']):.2g}" if cell["p_adjusted"] >= 0.001 else "<0.001",
+                str(cell["better"].values) or "tie",
+            ]
+        )
+    notes = ["Each interval is for its row alone; p has Holm's correction over the rows, and decides the last column."]
+    return Table(f"{first} less {second}", ["dataset", "metric", "change", "95% interval", "p", "better"], rows, notes)
 
 
 def problems(board: xr.Dataset) -> list[str]:
@@ -90,12 +157,12 @@ def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$#!@])", r"\\\1", " ".join(text.split()))
 
 
-def markdown(board: xr.Dataset) -> str:
+def markdown(board: xr.Dataset, overall: xr.Dataset) -> str:
     def row(entries: list[str]) -> str:
         return f"| {' | '.join(map(markdown_text, entries))} |"
 
-    lines = ["# Leaderboard", "", "Each entry is a score, with the layer that most folds chose."]
-    for table in tables(board):
+    lines = ["# Leaderboard", "", f"{RANK_NOTE} The layer is the one that most folds chose."]
+    for table in (*overall_tables(overall), *tables(board)):
         lines += ["", f"## {markdown_text(table.title)}", "", row(table.header), "|---" * len(table.header) + "|"]
         lines += [*map(row, table.rows), "", *(f"- {markdown_text(note)}" for note in table.notes)]
     if missing := problems(board):

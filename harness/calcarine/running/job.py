@@ -12,9 +12,11 @@ import xarray as xr
 
 from calcarine.compute import Compute
 from calcarine.extraction.extract import CachedLayers, extracted
+from calcarine.extraction.plan import require_pair_memory
 from calcarine.extraction.reader import Reader
 from calcarine.hashing import digest
 from calcarine.layer import Layer
+from calcarine.metric import SimilarityMetric
 from calcarine.results.store import Probes
 from calcarine.running.ready import ReadyDataset, ReadyMetric, ReadyModel
 from calcarine.scoring.evaluate import evaluate
@@ -71,6 +73,8 @@ class Job(ExitStack):
     def score(self, cell: Cell) -> xr.Dataset:
         target, names = cell.dataset.target, cell.layers
         target.require(cell.metric.metric.needs)
+        if isinstance(cell.metric.metric, SimilarityMetric):
+            require_pair_memory(target.recording.n_stimuli, cell.dataset.description["subjects"], self.compute)
         layers = self.layers()
         label = f"{cell.model.name} on {cell.dataset.name}: {cell.metric.name}"
         with self.compute.task(label, len(names)) as advance:
@@ -85,6 +89,7 @@ class Job(ExitStack):
             {axis: part.name for axis, part in parts.items()},
             **{f"{axis}_definition": part.description.get("definition", "") for axis, part in parts.items()},
             simulated=int(cell.dataset.description.get("simulated", False)),
+            reduce=cell.model.reduction,
             dataset_digest=cell.dataset.identity.key,
             features_digest=cell.reader.key,
             versions=library_versions(),

@@ -15,6 +15,7 @@ from calcarine.data.screen import on_screen
 from calcarine.errors import DataError, UsageError, suggest
 from calcarine.extraction.network import Network, NetworkReader
 from calcarine.extraction.reader import ArrayReader, Reader
+from calcarine.extraction.reductions import ReducedReader
 from calcarine.hashing import digest, source_digest
 from calcarine.metric import Metric, ScoringMetric
 from calcarine.models.model import Model, Precomputed
@@ -124,10 +125,22 @@ class ReadyModel:
         self.name, self.model = name, model
         self.network = Network(model, compute) if isinstance(model, Model) else None
         self.description = description | {"training": model.training, "objective": model.objective}
+        self.description["reduce"] = self.reduction
         if isinstance(model, Model):
             self.description["parameters"] = sum(tensor.numel() for tensor in model.module.parameters())
 
+    @property
+    def reduction(self) -> str:
+        method = self.model.reduce or ""
+        return f"{method} {self.model.reduce_to}" if method in ("pca", "random") else method
+
+    def reduced(self, reader: Reader) -> Reader:
+        return ReducedReader(reader, self.model.reduce, self.model.reduce_to) if self.model.reduce else reader
+
     def reader(self, dataset: ReadyDataset) -> Reader:
+        return self.reduced(self._whole_reader(dataset))
+
+    def _whole_reader(self, dataset: ReadyDataset) -> Reader:
         target = dataset.target
         if self.network:
             placed = on_screen(target.stimuli, target.recording.degrees, self.network.model.visual_degrees)
@@ -145,7 +158,7 @@ class ReadyModel:
 
     def identity(self, probed_sizes: Iterable[str]) -> Identity:
         """With the model's answers to the probes of its stimulus sets, and of those of earlier runs."""
-        traits = [self.model.layers, dict(self.model.region_layers)]
+        traits = [self.model.layers, dict(self.model.region_layers), self.reduction]
         if self.network is None:
             assert isinstance(self.model, Precomputed)
             return Identity(digest(self.model.key, traits))

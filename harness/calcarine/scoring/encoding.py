@@ -1,84 +1,23 @@
 """Cross-validate an encoding metric. Each split picks its layer on its own training stimuli."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from calcarine.errors import CalcarineError, NotApplicableError
-from calcarine.layer import Layer
-from calcarine.metric import EncodingMetric, Prediction
+from calcarine.compute import Compute
+from calcarine.errors import CalcarineError
+from calcarine.extraction.extract import reduce_array
+from calcarine.metric import EncodingMetric
+from calcarine.results.uncertainty import Estimate
 from calcarine.scoring.ceilings import unit_ceiling
-from calcarine.scoring.folds import make_folds
 from calcarine.scoring.outcome import Ceiling, LayerSource, Outcome
-from calcarine.scoring.splits import Split, inner_splits, sealed
-from calcarine.scoring.target import Population, Target
-
-# Responses handed to a metric at once, where its units are independent.
-BLOCK_VALUES = 2**23
-
-
-class SubjectFolds:
-    """One population's share of the splits."""
-
-    def __init__(self, metric: EncodingMetric, population: Population, splits: list[Split], groups: np.ndarray):
-        self.metric, self.population, self.groups = metric, population, groups
-        seen = population.seen
-        self.splits = [Split(split.train[seen[split.train]], split.test[seen[split.test]]) for split in splits]
-        if any(len(np.unique(groups[split.train])) < 2 for split in self.splits):
-            raise NotApplicableError(f"The subject {population.subject!r} saw too few stimuli to train on.")
-        self.inner = inner_splits(self.splits, groups)
-
-    def predict(self, layer: Layer, rate: bool) -> tuple[list[Tensor], np.ndarray]:
-        """Each split's held-out predictions and, with `rate`, the layer's merit on its training stimuli."""
-        validate = rate and not self.metric.rates_layers
-        extra = [split for group in self.inner for split in group] if validate else []
-        values, merits = self._fit(layer, self.splits + extra)
-        if validate:
-            ratings = iter(map(self._rating, values[len(self.splits) :], extra))
-            merits = np.array([np.mean([next(ratings) for _ in group]) for group in self.inner])
-        return values[: len(self.splits)], merits
-
-    def _fit(self, layer: Layer, splits: list[Split]) -> tuple[list[Tensor], np.ndarray]:
-        responses = self.population.responses
-        step = max(1, BLOCK_VALUES // len(responses)) if self.metric.independent_units else responses.shape[1]
-        blocks: list[list[Tensor]] = [[] for _ in splits]
-        merits = np.zeros(len(splits))
-        for block in responses.split(step, dim=1):
-            predictions = self.metric.predict_folds(layer, make_folds(splits, self.groups, block))
-            for index, (split, prediction) in enumerate(zip(splits, predictions, strict=True)):
-                blocks[index].append(_checked(prediction, (len(split.test), block.shape[1]), layer))
-                merits[index] += prediction.merit * block.shape[1] / responses.shape[1]
-        return [torch.cat(columns, dim=1) for columns in blocks], merits
-
-    def _rating(self, predicted: Tensor, split: Split) -> float:
-        rating = float(self._statistic(predicted, split, None).nanmean().nan_to_num())
-        return rating if self.metric.higher_is_better else -rating
-
-    def _statistic(self, predicted: Tensor, split: Split, weights: Tensor | None) -> Tensor:
-        own = predicted.new_ones(1, len(split.test)) if weights is None else weights[:, split.test]
-        if not len(split.test):
-            return predicted.new_full((len(own), predicted.shape[1]), torch.nan)
-        return torch.as_tensor(self.metric.statistic(predicted, self.population.responses[split.test], own))
-
-    def statistics(self, predictions: Sequence[Tensor], weights: Tensor | None = None) -> Tensor:
-        """(draw, split, unit), under (draw, stimulus) weights or with every stimulus counted once."""
-        pairs = zip(predictions, self.splits, strict=True)
-        return torch.stack([self._statistic(predicted, split, weights) for predicted, split in pairs], dim=1)
-
-
-def _checked(prediction: Prediction, shape: tuple[int, int], layer: Layer) -> Tensor:
-    values = torch.as_tensor(prediction.values, dtype=torch.float64, device=layer.pooled.device)
-    if values.ndim == 1 and shape[1] == 1:
-        values = values[:, None]
-    if values.shape != shape or not values.isfinite().all():
-        raise CalcarineError(
-            f"On the layer {layer.name!r} the metric must predict finite (test stimulus, unit) values, {shape}. "
-            f"It gave {tuple(values.shape)}, of which {int((~values.isfinite()).sum())} are not finite."
-        )
-    return values
+from calcarine.scoring.splits import Split, sealed
+from calcarine.scoring.statistics import filled
+from calcarine.scoring.subject_folds import HalfFits, SubjectFolds
+from calcarine.scoring.target import Target
 
 
 def evaluate_encoding(metric: EncodingMetric, names: Sequence[str], load: LayerSource, target: Target) -> Outcome:
@@ -93,7 +32,7 @@ def evaluate_encoding(metric: EncodingMetric, names: Sequence[str], load: LayerS
     for name in names:
         layer = load(name)
         predictions, merits = zip(*(at.predict(layer, rate=len(names) > 1) for at in subjects), strict=True)
-        layer_raw.append(float(np.mean(list(_subject_raws(subjects, predictions)))))
+        layer_raw.append(float(np.mean([float(at.raw(own)) for at, own in zip(subjects, predictions, strict=True)])))
         chosen = chosen or list(predictions)
         merit = np.mean(merits, axis=0)
         if len(names) > 1 and np.isnan(merit).any():
@@ -103,17 +42,42 @@ def evaluate_encoding(metric: EncodingMetric, names: Sequence[str], load: LayerS
             for kept, offered in zip(chosen, predictions, strict=True):
                 kept[index] = offered[index]
 
-    subject_raw = list(_subject_raws(subjects, chosen))
-    ceiling = Ceiling()
+    halves: list[dict[int, HalfFits]] = [{} for _ in subjects]
+    for name in dict.fromkeys(picks):
+        layer = layer if layer.name == name else load(name)
+        for subject, own in zip(subjects, halves, strict=True):
+            own |= subject.half_fits(layer, [index for index, pick in enumerate(picks) if pick == name])
+
+    ceiling, peers = Ceiling(), None
     if metric.scale:
-        ceiling = target.remembered(("ceiling", id(metric)), lambda: unit_ceiling(metric, target, populations))
-    arrays = _arrays(target, splits, subjects, chosen).assign(subject_raw=("subject", subject_raw))
-    return Outcome(float(np.mean(subject_raw)), layer_raw, picks, ceiling, arrays)
+        ceiling = target.remembered("ceiling", metric, lambda: unit_ceiling(metric, target, populations))
+    if len(subjects) > 1:
+        peers = target.remembered("peers", metric, lambda: _from_other_subjects(subjects, target))
+    estimate = _estimate(subjects, chosen, halves, target)
+    return Outcome(estimate.mean, layer_raw, picks, _arrays(target, splits, subjects, chosen), estimate, ceiling, peers)
 
 
-def _subject_raws(subjects: Sequence[SubjectFolds], predictions: Sequence[list[Tensor]]) -> Iterator[float]:
-    for subject, own in zip(subjects, predictions, strict=True):
-        yield float(subject.metric.summarise(subject.statistics(own)))
+def _estimate(
+    subjects: Sequence[SubjectFolds], chosen: Sequence[list[Tensor]], halves: list[dict[int, HalfFits]], target: Target
+) -> Estimate:
+    values = torch.stack([subject.raw(own) for subject, own in zip(subjects, chosen, strict=True)])
+    each = zip(subjects, chosen, halves, strict=True)
+    resampled = torch.stack([subject.resampled(own, fits, target.resamples) for subject, own, fits in each], dim=2)
+    return target.resamples.estimate(values, resampled, pairwise=False)
+
+
+def _from_other_subjects(subjects: Sequence[SubjectFolds], target: Target) -> Estimate | None:
+    """Each subject, predicted from all the others' units as if they were a layer."""
+    seen = np.array([subject.population.seen for subject in subjects])
+    if (seen.sum(0) == 1).any():
+        return None  # some stimuli were shown to one subject alone
+    chosen, halves = [], []
+    for subject in subjects:
+        others = torch.cat([filled(at.population.responses) for at in subjects if at is not subject], dim=1)
+        layer = reduce_array("other subjects", others.cpu().numpy(), Compute(target.device, 0))
+        chosen.append(subject.predict(layer, rate=False)[0])
+        halves.append(subject.half_fits(layer, range(len(subject.splits))))
+    return _estimate(subjects, chosen, halves, target)
 
 
 def _arrays(

@@ -11,15 +11,16 @@ from calcarine.compute import full_precision
 from calcarine.errors import CalcarineError, ModelError, UsageError, suggest
 from calcarine.layer import Layer
 from calcarine.metric import NEEDS, DescriptiveMetric, EncodingMetric, Metric, ScoringMetric, SimilarityMetric
+from calcarine.results.uncertainty import Estimate
 from calcarine.scoring.encoding import evaluate_encoding
 from calcarine.scoring.outcome import LayerSource, Outcome
 from calcarine.scoring.similarity import evaluate_similarity
 from calcarine.scoring.target import Target
 
 LEFT_OUT_WORDS = {
-    "units_left_out": "constant or empty units were left out",
-    "stimuli_left_out": "stimuli without data were left out",
-    "responses_missing": "responses were missing",
+    "units_left_out": "Units left out as constant or empty",
+    "stimuli_left_out": "Stimuli left out for lack of data",
+    "responses_missing": "Missing responses",
 }
 
 
@@ -70,31 +71,50 @@ def _describe(metric: DescriptiveMetric, names: Sequence[str], load: LayerSource
     if metric.headline not in arrays or arrays[metric.headline].dims != ("layer",):
         raise CalcarineError(f"The metric's headline {metric.headline!r} is not a scalar among its arrays.")
     values = arrays[metric.headline].values.astype(float).tolist()
-    return Outcome(values[-1], values, names[-1:], arrays=arrays)
+    return Outcome(values[-1], values, names[-1:], arrays)
+
+
+def _on_scale(metric: Metric, estimate: Estimate | None, ceiling: Estimate | None) -> list[float]:
+    """The score, and the ends of its interval."""
+    if estimate is None:
+        return [np.nan] * 3
+    raw, ends = estimate.mean, np.array([0.0, -1.0, 1.0])
+    if ceiling is None or not isinstance(metric, ScoringMetric):
+        return (raw + ends * estimate.margin()).tolist()
+
+    def score(raw_step: float, ceiling_step: float) -> float:
+        return metric.normalise(raw + raw_step, ceiling.mean + ceiling_step)
+
+    # The ceiling moves with the stimuli too. Its draws are converted to the change in raw that does the same.
+    exchange = (score(0, 1e-6) - score(0, -1e-6)) / (score(1e-6, 0) - score(-1e-6, 0))
+    return [float(score(step, 0)) for step in ends * estimate.plus(ceiling, exchange).margin()]
 
 
 def _as_dataset(metric: Metric, names: Sequence[str], outcome: Outcome, target: Target) -> xr.Dataset:
-    score, scale = outcome.raw, "raw" if isinstance(metric, ScoringMetric) else "descriptive"
-    if isinstance(metric, ScoringMetric) and metric.scale and np.isfinite(outcome.ceiling.high):
-        score, scale = metric.normalise(outcome.raw, outcome.ceiling.high), metric.scale
-    notes = [f"{count} {LEFT_OUT_WORDS[what]}." for what, count in target.left_out.items() if count]
+    estimate, ceiling = outcome.estimate, outcome.ceiling.estimate
+    scale = "descriptive" if not isinstance(metric, ScoringMetric) else metric.scale if ceiling else "raw"
+    score, low, high = _on_scale(metric, estimate, ceiling)
+    peers = zip(("peers", "peers_ci_low", "peers_ci_high"), _on_scale(metric, outcome.peers, ceiling), strict=True)
+    notes = [f"{LEFT_OUT_WORDS[what]}: {count}." for what, count in target.left_out.items() if count]
     result = xr.Dataset(
         {
-            "score": float(score),
+            "score": score if estimate else outcome.raw,
             "raw": outcome.raw,
             "scale": scale,
-            "ceiling": outcome.ceiling.high,
+            "ceiling": ceiling.mean if ceiling else np.nan,
             "ceiling_low": outcome.ceiling.low,
-            "ci_low": np.nan,
-            "ci_high": np.nan,
+            "ci_low": low,
+            "ci_high": high,
+            **dict(peers),
             "best_layer": outcome.best_layer,
             "layer_raw": ("layer", list(outcome.layer_raw)),
             "fold_layer": ("fold", list(outcome.fold_layers)),
-            "score_draws": ("draw", np.empty(0)),
         },
         {"layer": list(names)},
         {**target.left_out, "note": " ".join(filter(None, [*notes, outcome.ceiling.note]))},
     )
+    if estimate:
+        result = result.assign(estimate.to_variables())
     if clashes := set(result.data_vars) & set(outcome.arrays.data_vars):
         raise CalcarineError(f"The metric's array {min(map(str, clashes))!r} has a name that the harness uses.")
     return result.assign(outcome.arrays.data_vars).assign_coords(outcome.arrays.coords)

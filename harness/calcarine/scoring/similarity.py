@@ -5,7 +5,6 @@ left out. Every pair is then scored, and none by a layer that was picked with th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -15,7 +14,9 @@ from torch import Tensor
 
 from calcarine.errors import CalcarineError, NotApplicableError
 from calcarine.metric import SimilarityMetric
-from calcarine.scoring.ceilings import filled, pair_ceiling
+from calcarine.results.uncertainty import Estimate
+from calcarine.scoring.ceilings import repeats_ceiling, subjects_ceiling
+from calcarine.scoring.observed import Observed
 from calcarine.scoring.outcome import Ceiling, LayerSource, Outcome
 from calcarine.scoring.splits import default_splits, sealed
 from calcarine.scoring.target import Target
@@ -23,34 +24,9 @@ from calcarine.scoring.target import Target
 LEAST_STIMULI = 4
 
 
-@dataclass(frozen=True)
-class Observed:
-    """The brain's side: a matrix for each subject, and (subject, stimulus) weights of 1 where it has data."""
-
-    subjects: list[str]
-    matrices: list[Tensor]
-    seen: Tensor
-
-    def compare(self, metric: SimilarityMetric, predicted: Tensor, weights: Tensor) -> Tensor:
-        """(draw, subject)."""
-        pairs = zip(self.matrices, self.seen, strict=True)
-        return torch.stack([metric.statistic(predicted, own, weights * seen) for own, seen in pairs], dim=1)
-
-
-def observe(metric: SimilarityMetric, target: Target) -> Observed:
-    rdms, labels = target.recording.rdms, target.recording.subjects
-    if rdms is None or labels is None:
-        matrices = [metric.observe(filled(population.responses)) for population in target.subjects]
-        seen = target.tensor(np.array([population.seen for population in target.subjects]))
-        return Observed([population.subject for population in target.subjects], matrices, seen)
-    names = list(dict.fromkeys(labels.tolist()))
-    matrices = [target.tensor(rdms[labels == name]).nanmean(0) for name in names]
-    return Observed(names, matrices, torch.stack([own.isfinite().sum(1) > 1 for own in matrices]).double())
-
-
 def evaluate_similarity(metric: SimilarityMetric, names: Sequence[str], load: LayerSource, target: Target) -> Outcome:
     n = target.recording.n_stimuli
-    observed = observe(metric, target)
+    observed = Observed.of(metric, target)
     splits = sealed(default_splits(target.design, least_test=1), target.design.groups)
     fold_of, trains = np.full(n, -1), np.zeros((len(splits), n))
     for index, split in enumerate(splits):
@@ -70,7 +46,7 @@ def evaluate_similarity(metric: SimilarityMetric, names: Sequence[str], load: La
         predicted = torch.as_tensor(metric.predict(load(name)), dtype=torch.float64, device=target.device)
         if predicted.shape != (n, n) or not predicted.isfinite().all():
             raise CalcarineError(f"On the layer {name!r} the metric must predict a finite ({n}, {n}) matrix.")
-        values = observed.compare(metric, predicted, torch.cat([tested, training])).mean(1).cpu().numpy()
+        values = observed.compare(predicted, torch.cat([tested, training])).mean(1).cpu().numpy()
         layer_raw.append(float(values[0]))
         if len(names) > 1:
             merit = values[1:] if metric.higher_is_better else -values[1:]
@@ -80,20 +56,26 @@ def evaluate_similarity(metric: SimilarityMetric, names: Sequence[str], load: La
         picked = torch.as_tensor(picks == index, device=target.device)
         held_out = torch.where(picked[folds][:, folds], predicted, held_out)
 
-    subject_raw = observed.compare(metric, held_out, tested)[0].cpu().numpy()
-    ceiling = Ceiling()
-    if metric.scale:
-        ceiling = target.remembered(
-            ("ceiling", id(metric)), lambda: pair_ceiling(metric, target, observed.matrices, tested * observed.seen)
-        )
+    estimate = observed.estimate([held_out] * len(observed.subjects), tested, target.resamples)
+    ceiling, peers = target.remembered("ceiling", metric, lambda: _ceiling_and_peers(observed, tested, target))
     scored = np.flatnonzero(fold_of >= 0)
     pairs = held_out.cpu().numpy()[np.ix_(scored, scored)][np.triu_indices(len(scored), 1)]
     arrays = xr.Dataset(
-        {"subject_raw": ("subject", subject_raw), "predicted": ("pair", pairs.astype(np.float32))},
+        {"predicted": ("pair", pairs.astype(np.float32))},
         {
             "subject": observed.subjects,
             "held_out_stimulus": ("held_out", target.recording.stimulus_ids[scored]),
             "held_out_fold": ("held_out", fold_of[scored]),
         },
     )
-    return Outcome(float(subject_raw.mean()), layer_raw, [names[at] for at in picks.diagonal()], ceiling, arrays)
+    fold_layers = [names[index] for index in picks.diagonal()]
+    return Outcome(estimate.mean, layer_raw, fold_layers, arrays, estimate, ceiling, peers)
+
+
+def _ceiling_and_peers(observed: Observed, tested: Tensor, target: Target) -> tuple[Ceiling, Estimate | None]:
+    if len(observed.subjects) == 1:
+        return repeats_ceiling(observed, target) if observed.metric.scale else Ceiling(), None
+    peers = observed.estimate(observed.group_means(leave_out=True), tested, target.resamples)
+    if np.isnan(peers.mean):
+        return Ceiling(note="No ceiling: the subjects did not see the same stimuli."), None
+    return subjects_ceiling(observed, peers, tested, target) if observed.metric.scale else Ceiling(), peers

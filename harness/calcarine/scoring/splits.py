@@ -94,3 +94,8 @@ def inner_splits(splits: list[Split], groups: np.ndarray) -> list[list[Split]]:
         used = thirds if len(splits) < 5 or len(split.train) < 200 else thirds[:1]
         inner.append([Split(np.setdiff1d(split.train, third), third) for third in used])
     return inner
+
+
+def half_splits(split: Split, groups: np.ndarray, seed: int) -> list[Split]:
+    """The split's test stimuli, with each of two disjoint halves of its training stimuli."""
+    return [Split(half, split.test) for half in partition(split.train, groups, 2, seed=seed + 100)]

@@ -56,3 +56,8 @@ def balanced_halves(trials: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         filled = shuffled.nan_to_num_()
         first, second = ((filled * half).sum(1) / half.sum(1) for half in (present & odd, present & ~odd))
         yield first, second
+
+
+def filled(responses: Tensor) -> Tensor:
+    """(stimulus, unit), with each unit's mean in place of its missing responses."""
+    return torch.where(responses.isnan(), responses.nanmean(0).nan_to_num(), responses)

@@ -14,6 +14,7 @@ from calcarine.data.recording import Recording
 from calcarine.errors import DataError, NotApplicableError
 from calcarine.hashing import digest
 from calcarine.metric import NEEDS
+from calcarine.scoring.resampling import Resamples
 from calcarine.scoring.splits import Design
 
 T = TypeVar("T")
@@ -82,11 +83,15 @@ class Target:
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.float64, device=self.device)
 
-    def remembered(self, key: Any, compute: Callable[[], T]) -> T:
-        """Work that does not depend on the model, such as a ceiling, is done once."""
-        if key not in self._remembered:
-            self._remembered[key] = compute()
-        return self._remembered[key]
+    @cached_property
+    def resamples(self) -> Resamples:
+        return Resamples(self.design, self.device)
+
+    def remembered(self, what: str, metric: object, compute: Callable[[], T]) -> T:
+        """Work that does not depend on the model, such as a ceiling, is done once for each metric."""
+        if (what, id(metric)) not in self._remembered:
+            self._remembered[what, id(metric)] = compute(), metric  # held, so that its id is not reused
+        return self._remembered[what, id(metric)][0]
 
     def require(self, needs: Iterable[str]) -> None:
         recording = self.recording

@@ -1,0 +1,19 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from calcarine.cli.common import FolderArgument
+from calcarine.cli.show import print_table
+
+
+def compare(
+    first: Annotated[str, typer.Argument(metavar="MODEL_A")],
+    second: Annotated[str, typer.Argument(metavar="MODEL_B")],
+    folder: FolderArgument = Path("results"),
+) -> None:
+    """Test the paired difference between two models on each dataset and metric."""
+    from calcarine.results import comparison
+    from calcarine.results.tables import comparison_table
+
+    print_table(comparison_table(comparison.compare(first, second, folder), first, second))

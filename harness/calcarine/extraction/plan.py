@@ -1,0 +1,110 @@
+"""What extracting some layers will take, worked out before the model sees a stimulus."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from rich.filesize import decimal
+
+from calcarine.compute import Compute
+from calcarine.errors import CalcarineError
+from calcarine.extraction.cache import features_folder, find_layer
+from calcarine.extraction.reader import LayerShape, Reader
+from calcarine.hashing import digest
+
+# Float64 matrices of a layer's size that reducing it, or a metric, may hold at once.
+WORKING_COPIES = 6
+# The rest of the spare memory is left to the forward pass and the allocator.
+ACTIVATION_SHARE = 0.6
+DISK_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class ExtractionPlan:
+    """`passes` holds each pass's layers and whether they spill to disk. There is one unless the disk is short."""
+
+    cached: dict[str, Path]
+    passes: list[dict[str, bool]]
+    memory_bytes: int
+    disk_bytes: int
+
+
+@cache
+def _engine_digest() -> str:
+    here = Path(__file__).parent
+    return digest(sorted(here.glob("*.py")), here.parent / "linalg.py")
+
+
+def cache_folder(reader: Reader) -> Path:
+    return features_folder() / digest(reader.key, _engine_digest())
+
+
+def plan_extraction(reader: Reader, names: Sequence[str], with_features: bool, compute: Compute) -> ExtractionPlan:
+    n, folder, spare = reader.n_images, cache_folder(reader), compute.spare_bytes()
+    found = {name: find_layer(folder, name, reader.layers[name].probe, with_features) for name in names}
+    cached = {name: path for name, path in found.items() if path}
+
+    def reduced_bytes(name: str) -> int:
+        width = reader.layers[name].width
+        return 8 * n * (min(n, width) + (width // 2 if with_features else 0))
+
+    largest = max(names, key=reduced_bytes)
+    working = WORKING_COPIES * reduced_bytes(largest)
+    if working > spare:
+        raise CalcarineError(
+            f"Scoring {n:,} images exactly on the layer {largest!r} needs {decimal(working)} of memory, but the "
+            f"budget leaves {decimal(spare)}. {_remedy(reader, names, spare // (8 * WORKING_COPIES * n))}"
+        )
+
+    if compute.device.type == "cuda":
+        spare = torch.cuda.mem_get_info(compute.device)[0]
+    memory = int((spare - working) * ACTIVATION_SHARE)
+    stored = sum(reduced_bytes(name) for name in names if name not in cached)
+    free = shutil.disk_usage(next(at for at in (folder, *folder.parents) if at.exists())).free
+    disk = int(free * DISK_SHARE) - stored
+
+    sizes = {name: _activation_bytes(reader.layers[name], n) for name in names if name not in cached}
+    passes: list[dict[str, bool]] = []
+    memory_left = disk_left = 0
+    for name, size in sizes.items():
+        if size > max(memory, disk):
+            raise CalcarineError(
+                f"The layer {name!r} makes {decimal(size)} of activations, more than the memory budget or the free "
+                f"disk at {folder.parent} can hold. {_remedy(reader, names, min(memory // (4 * n), n - 1))}"
+            )
+        if size > max(memory_left, disk_left):
+            passes.append({})
+            memory_left, disk_left = memory, disk
+        passes[-1][name] = spills = size > memory_left
+        memory_left, disk_left = (memory_left, disk_left - size) if spills else (memory_left - size, disk_left)
+
+    def peak(on_disk: bool) -> int:
+        return max((sum(sizes[name] for name in at if at[name] == on_disk) for at in passes), default=0)
+
+    return ExtractionPlan(cached, passes, working + peak(on_disk=False), stored + peak(on_disk=True))
+
+
+def _activation_bytes(shape: LayerShape, n_images: int) -> int:
+    return n_images * shape.width * shape.dtype.itemsize
+
+
+def _remedy(reader: Reader, names: Sequence[str], fitting_width: int) -> str:
+    options = []
+    if max(reader.layers[name].channels for name in names) <= fitting_width:
+        options.append("`reduce: avgpool`")
+    if fitting_width >= 2:
+        options.append(f"`reduce: random` with `reduce_to: {1 << (fitting_width.bit_length() - 1)}`")
+    return "Raise --memory" + (f", or give the model {', or '.join(options)}." if options else ".")
+
+
+def require_pair_memory(n_stimuli: int, n_subjects: int, compute: Compute) -> None:
+    """A metric on pairs holds matrices of stimuli by stimuli, however narrow the layers are."""
+    needed = 8 * n_stimuli**2 * (2 * WORKING_COPIES + n_subjects)
+    if needed > compute.spare_bytes():
+        raise CalcarineError(
+            f"Comparing all pairs of {n_stimuli:,} stimuli needs {decimal(needed)} of memory, but the budget leaves "
+            f"{decimal(compute.spare_bytes())}. No reduction of the features lowers that: raise --memory."
+        )

@@ -1,0 +1,40 @@
+"""Drop a model, dataset or metric from a results folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from calcarine.disk import writing
+from calcarine.errors import UsageError, suggest
+from calcarine.results.foreign import inside
+from calcarine.results.leaderboard import current_records, write_leaderboard
+from calcarine.results.store import AXES, Store
+
+
+def remove(name: str, folder: str | Path, axis: str | None = None) -> tuple[str, int]:
+    """Returns what the name was, and how many cells went. A suite keeps its members, and shows the gap."""
+    if axis is not None and axis not in AXES:
+        raise UsageError(f"There is no kind {axis!r}. {suggest(axis, AXES)}")
+    store, cells = Store(folder), current_records(folder)
+    known = {at: {names[index] for names in cells} for index, at in enumerate(AXES) if axis in (None, at)}
+    kinds = [at for at, names in known.items() if name in names]
+    if not kinds:
+        choices = sorted(set().union(*known.values()))
+        raise UsageError(f"{folder} has no {axis or 'model, dataset or metric'} {name!r}. {suggest(name, choices)}")
+    if len(kinds) > 1:
+        raise UsageError(f"{name!r} is a {' and a '.join(kinds)} in {folder}. Say which with --kind.")
+
+    records = store.records()
+    gone = {names: record for names, record in records.items() if names[AXES.index(kinds[0])] == name}
+    used = {record.cell for names, record in records.items() if names not in gone}
+    with writing(store.folder):
+        for names, record in cells.items():
+            # What outdated this cell may be about to go, and its old score must not come back.
+            if names not in gone and record.status != records[names].status:
+                store.write_record(replace(record, identities={}))
+        for names in gone:
+            store._record_path(names).unlink(missing_ok=True)
+        for cell in {record.cell for record in gone.values()} - used:
+            if inside(store, cell):
+                (store.folder / cell).unlink()
+        write_leaderboard(store)
+    return kinds[0], len(gone)

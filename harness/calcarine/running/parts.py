@@ -1,0 +1,98 @@
+"""Load what a run selects. A part that does not load costs only its own cells."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from calcarine.compute import Compute
+from calcarine.errors import UsageError
+from calcarine.models.loading import check_model_options, load_model
+from calcarine.options import bind_options
+from calcarine.registry import Choice
+from calcarine.running.ready import (
+    DatasetOptions,
+    Description,
+    ReadyDataset,
+    ReadyMetric,
+    ReadyModel,
+    describe,
+    load_recording,
+    ready_regions,
+)
+
+Selection = dict[str, list[Choice]]
+
+
+@dataclass(frozen=True)
+class Unready:
+    """A model, dataset or metric that did not load."""
+
+    name: str
+    description: Description
+    error: Exception
+
+
+AnyModel = ReadyModel | Unready
+AnyDataset = ReadyDataset | Unready
+AnyMetric = ReadyMetric | Unready
+
+
+class Parts:
+    """The datasets and metrics, loaded once. Models are loaded one at a time, with `model`."""
+
+    def __init__(self, selection: Selection, compute: Compute) -> None:
+        self.selection, self.compute = selection, compute
+        for choice in selection["models"]:
+            _check(partial(check_model_options, choice))
+        for choice in selection["datasets"]:
+            _check(partial(bind_options, choice, DatasetOptions))
+        self.metrics: list[AnyMetric] = [_attempt(choice, ReadyMetric.load) for choice in selection["metrics"]]
+        self.dataset_choices: dict[str, Choice] = {}  # one choice may give a dataset for each region
+        self.datasets = self._load_datasets(selection["datasets"])
+
+    @property
+    def n_cells(self) -> int:
+        return len(self.selection["models"]) * len(self.datasets) * len(self.metrics)
+
+    def model(self, choice: Choice) -> AnyModel:
+        try:
+            with self.compute.task(f"{choice.name}: weights", 1):
+                return ReadyModel(choice.name, load_model(choice), describe(choice), self.compute)
+        except Exception as error:
+            return Unready(choice.name, describe(choice), error)
+
+    def _load_datasets(self, choices: Sequence[Choice]) -> list[AnyDataset]:
+        def load(choice: Choice) -> list[ReadyDataset]:
+            return ready_regions(choice.name, load_recording(choice), describe(choice), self.compute)
+
+        datasets: dict[str, AnyDataset] = {}
+        with self.compute.task("datasets", len(choices)) as advance:
+            for choice in choices:
+                loaded = _attempt(choice, load)
+                for dataset in loaded if isinstance(loaded, list) else [loaded]:
+                    rival = datasets.setdefault(dataset.name, dataset)
+                    if getattr(rival, "identity", None) != getattr(dataset, "identity", None):
+                        raise UsageError(f"Two datasets are named {dataset.name!r}; one is a region of another.")
+                    self.dataset_choices.setdefault(dataset.name, choice)
+                advance(1)
+        return list(datasets.values())
+
+
+def _check(check: Callable[[], Any]) -> None:
+    """A wrong option stops the run before any work. A plugin that cannot be imported fails its own cells."""
+    try:
+        check()
+    except UsageError:
+        raise
+    except Exception:
+        return
+
+
+def _attempt(choice: Choice, load: Callable[[Choice], Any]) -> Any:
+    try:
+        return load(choice)
+    except UsageError:
+        raise
+    except Exception as error:
+        return Unready(choice.name, describe(choice), error)

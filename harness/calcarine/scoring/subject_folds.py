@@ -1,0 +1,127 @@
+"""One population under an encoding metric's splits: its fits, its statistic, and that statistic resampled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calcarine.errors import CalcarineError, NotApplicableError
+from calcarine.layer import Layer
+from calcarine.metric import EncodingMetric, Prediction
+from calcarine.scoring.folds import make_folds
+from calcarine.scoring.resampling import Resamples
+from calcarine.scoring.splits import Split, half_splits, inner_splits
+from calcarine.scoring.target import Population
+
+# Responses handed to a metric at once, where its units are independent.
+BLOCK_VALUES = 2**24
+NUDGE = 0.1
+
+
+@dataclass(frozen=True)
+class HalfFits:
+    """A split's predictions from two halves of its training stimuli: their mean, and half their difference."""
+
+    mean: Tensor
+    noise: Tensor
+
+
+class SubjectFolds:
+    def __init__(self, metric: EncodingMetric, population: Population, splits: list[Split], groups: np.ndarray) -> None:
+        self.metric, self.population, self.groups = metric, population, groups
+        seen = population.seen
+        self.splits = [Split(split.train[seen[split.train]], split.test[seen[split.test]]) for split in splits]
+        if any(len(np.unique(groups[split.train])) < 2 for split in self.splits):
+            raise NotApplicableError(f"The subject {population.subject!r} saw too few stimuli to train on.")
+        self.inner = inner_splits(self.splits, groups)
+        trained, tested = (np.concatenate([getattr(s, side) for s in self.splits]) for side in ("train", "test"))
+        self.share_in_both_roles = float(np.isin(trained, tested).mean())
+
+    def predict(self, layer: Layer, rate: bool) -> tuple[list[Tensor], np.ndarray]:
+        """Each split's held-out predictions and, with `rate`, the layer's merit on its training stimuli."""
+        validate = rate and not self.metric.rates_layers
+        extra = [split for group in self.inner for split in group] if validate else []
+        values, merits = self._fit(layer, self.splits + extra)
+        if validate:
+            ratings = iter(map(self._rating, values[len(self.splits) :], extra))
+            merits = np.array([np.mean([next(ratings) for _ in group]) for group in self.inner])
+        return values[: len(self.splits)], merits
+
+    def half_fits(self, layer: Layer, indices: Sequence[int]) -> dict[int, HalfFits]:
+        if not self.share_in_both_roles:
+            return {}
+        halves = [half for index in indices for half in half_splits(self.splits[index], self.groups, seed=index)]
+        values, _ = self._fit(layer, halves)
+        pairs = zip(indices, values[::2], values[1::2], strict=True)
+        return {index: HalfFits((first + second) / 2, (first - second) / 2) for index, first, second in pairs}
+
+    def _fit(self, layer: Layer, splits: list[Split]) -> tuple[list[Tensor], np.ndarray]:
+        responses = self.population.responses
+        step = max(1, BLOCK_VALUES // len(responses)) if self.metric.independent_units else responses.shape[1]
+        blocks: list[list[Tensor]] = [[] for _ in splits]
+        merits = np.zeros(len(splits))
+        for block in responses.split(step, dim=1):
+            predictions = self.metric.predict_folds(layer, make_folds(splits, self.groups, block))
+            for index, (split, prediction) in enumerate(zip(splits, predictions, strict=True)):
+                blocks[index].append(_checked(prediction, (len(split.test), block.shape[1]), layer))
+                merits[index] += prediction.merit * block.shape[1] / responses.shape[1]
+        return [torch.cat(columns, dim=1) for columns in blocks], merits
+
+    def _rating(self, predicted: Tensor, split: Split) -> float:
+        rating = float(self._statistic(predicted, split, None).nanmean().nan_to_num())
+        return rating if self.metric.higher_is_better else -rating
+
+    def _statistic(self, predicted: Tensor, split: Split, weights: Tensor | None) -> Tensor:
+        own = predicted.new_ones(1, len(split.test)) if weights is None else weights[:, split.test]
+        if not len(split.test):
+            return predicted.new_full((len(own), predicted.shape[1]), torch.nan)
+        return torch.as_tensor(self.metric.statistic(predicted, self.population.responses[split.test], own))
+
+    def statistics(self, predictions: Sequence[Tensor], weights: Tensor | None = None) -> Tensor:
+        """(draw, split, unit), under (draw, stimulus) weights or with every stimulus counted once."""
+        pairs = zip(predictions, self.splits, strict=True)
+        return torch.stack([self._statistic(predicted, split, weights) for predicted, split in pairs], dim=1)
+
+    def raw(self, predictions: Sequence[Tensor]) -> Tensor:
+        return self.metric.summarise(self.statistics(predictions))[0]
+
+    def resampled(self, predictions: Sequence[Tensor], halves: dict[int, HalfFits], resamples: Resamples) -> Tensor:
+        """(2, draw): `raw` under the draws and their mirrors."""
+        centre = self.statistics(predictions).nanmean(1, keepdim=True)
+        summaries = []
+        for draws in resamples.batches(len(self.splits) * centre.shape[2]):
+            weights = resamples.weights(draws)
+            # A split counts as much as its stimuli now weigh. Else a fold of one group would never move.
+            shares = torch.stack([weights[:, split.test].mean(1) for split in self.splits], dim=1)[..., None]
+            values = centre + shares / shares.nanmean(1, keepdim=True) * (
+                self.statistics(predictions, weights) - centre
+            )
+            if halves:
+                values += self._training_noise(halves, resamples.weights(draws - 1)) * self.share_in_both_roles**0.5
+            summaries.append(self.metric.summarise(values).view(2, -1))
+        return torch.cat(summaries, dim=1)
+
+    def _training_noise(self, halves: dict[int, HalfFits], weights: Tensor) -> Tensor:
+        """The variation that fixed predictions hide.
+
+        A stimulus's noise meets another's twice: when one is tested on a fit to the other, and the reverse.
+        Reweighting tested stimuli shows one meeting. This repeats it for the part of the fit that is noise.
+        """
+        fits = [halves[index] for index in range(len(self.splits))]
+        up, down = (self.statistics([at.mean + sign * NUDGE * at.noise for at in fits], weights) for sign in (1, -1))
+        drawn, mirrored = ((up - down) / (2 * NUDGE)).nan_to_num_().chunk(2)
+        return torch.cat([drawn - mirrored, mirrored - drawn]) / 2
+
+
+def _checked(prediction: Prediction, shape: tuple[int, int], layer: Layer) -> Tensor:
+    values = torch.as_tensor(prediction.values, dtype=torch.float64, device=layer.pooled.device)
+    if values.ndim == 1 and shape[1] == 1:
+        values = values[:, None]
+    if values.shape != shape or not values.isfinite().all():
+        raise CalcarineError(
+            f"On the layer {layer.name!r} the metric must predict finite (test stimulus, unit) values, {shape}. "
+            f"It gave {tuple(values.shape)}, of which {int((~values.isfinite()).sum())} are not finite."
+        )
+    return values
