@@ -1,12 +1,31 @@
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich import box
+from rich.filesize import decimal
+from rich.table import Column, Table
 
-from calcarine.cli.common import DeviceOption, MemoryOption, RegistryOption, SuiteOption, complain, open_registry, say
+from calcarine.cli.common import (
+    DeviceOption,
+    MemoryOption,
+    RegistryOption,
+    SuiteOption,
+    complain,
+    console,
+    open_registry,
+    say,
+)
 from calcarine.cli.show import print_problems, print_tables
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+    from calcarine.running.dry import Forecast
+    from calcarine.running.run import Run
 
 INTERRUPTED = 130
 
@@ -20,37 +39,79 @@ def run(
     out: Annotated[Path, typer.Option(help="The results folder. It keeps what it holds.")] = Path("results"),
     device: DeviceOption = "auto",
     memory: MemoryOption = None,
+    jobs: Annotated[
+        int | None, typer.Option(help="Worker processes here or, with --cluster, the most jobs submitted at once.")
+    ] = None,
+    cluster: Annotated[str | None, typer.Option(help="slurm, or a Dask scheduler such as tcp://head:8786.")] = None,
+    slurm: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="An sbatch option, such as partition=gpu. Repeatable.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be done and what it needs.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if anything was unavailable.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Print the traceback of a plugin's error.")] = False,
 ) -> None:
     """Score every model on every dataset with every metric."""
-    selection = open_registry(registry).select(suite, models=model or [], datasets=dataset or [], metrics=metric or [])
+    known, names = open_registry(registry), {"models": model or [], "datasets": dataset or [], "metrics": metric or []}
+    known.select(suite, **names)  # a mistyped name is reported before torch loads
+    sbatch = {key: value if equals else True for key, equals, value in (at.partition("=") for at in slurm or [])}
 
-    from calcarine.compute import Compute
-    from calcarine.progress import progress_bars
-    from calcarine.results.leaderboard import assemble
-    from calcarine.results.store import Store
-    from calcarine.running.run import Run
+    from calcarine.running.api import prepared
+    from calcarine.running.dry import Forecast
 
     if debug:
         logging.getLogger("calcarine").setLevel(logging.DEBUG)
         logging.getLogger("calcarine").addHandler(logging.StreamHandler())
     try:
-        with progress_bars() as progress:
-            work = Run(selection, Store(out), Compute.choose(device, memory, progress))
-            board = work.execute()
+        with prepared(known, suite, names, out, device, memory, jobs, cluster, sbatch) as work:
+            done = Forecast(work) if dry_run else work.execute()
     except KeyboardInterrupt:
         complain(f"Interrupted. Finished cells are kept in {out}; the same command resumes.")
         raise typer.Exit(INTERRUPTED) from None
+    if isinstance(done, Forecast):
+        counts = _print_forecast(done)
+        scored = counts["stored"] + counts["features cached"] + counts["to extract"]
+    else:
+        counts = _print_results(work, done, out)
+        scored = counts["ok"]
+    if counts["failed"] or counts["refused"] or not scored or (strict and counts["unavailable"]):
+        raise typer.Exit(1)
+
+
+def _print_results(work: "Run", board: "xr.Dataset", out: Path) -> Counter[str]:
+    from calcarine.results.leaderboard import assemble
 
     this_run = assemble(work.outcomes)[0]
     print_tables(board.sel(dataset=this_run["dataset"].values))
     print_problems(this_run)
-    counts = Counter(record.status for record in work.outcomes.values())
+    counts = Counter[str](record.status for record in work.outcomes.values())
     others = [f"{count} {status}" for status, count in sorted(counts.items()) if status != "ok"]
     say(", ".join([f"{counts['ok']} scored ({work.reused} reused)", *others]) + f". See {out / 'leaderboard.nc'}")
     if not counts["ok"]:
         reasons = {record.reason for record in work.outcomes.values() if record.status == "not-applicable"}
         complain(" ".join(["Nothing could be scored.", *sorted(reasons)]))
-    if counts["failed"] or not counts["ok"] or (strict and counts["unavailable"]):
-        raise typer.Exit(1)
+    return counts
+
+
+def _print_forecast(forecast: "Forecast") -> Counter[str]:
+    _print_table(("model", "dataset", "metric", "state"), [(*cell.names, cell.state) for cell in forecast.cells])
+    if jobs := forecast.jobs:
+        rows = [(job.label, str(job.passes), decimal(job.memory_bytes), decimal(job.disk_bytes)) for job in jobs]
+        _print_table(("job", "passes", "memory", "disk"), rows)
+    for state, reason in dict.fromkeys((cell.state, cell.reason) for cell in forecast.cells if cell.reason):
+        complain(f"{state}: {reason}")
+    counts = Counter(cell.state for cell in forecast.cells)
+    say(f"Cells: {', '.join(f'{count} {state}' for state, count in counts.items())}. Jobs to run: {len(jobs)}.")
+    if jobs:
+        say(
+            f"The largest job needs {decimal(max(job.memory_bytes for job in jobs))} of memory beside its model and "
+            f"data, within a budget of {decimal(forecast.budget)}. "
+            f"All need at most {decimal(sum(job.disk_bytes for job in jobs))} of disk in the cache."
+        )
+    return counts
+
+
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    grid = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        grid.add_row(*row)
+    console().print(grid)

@@ -1,15 +1,18 @@
-"""`calcarine.run`."""
+"""`calcarine.run`, and the preparation that it shares with the command line."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
-from calcarine.compute import Compute
 from calcarine.progress import progress_bars
-from calcarine.registry import Registry
+from calcarine.registry import DEFAULT_SUITE, Registry
 from calcarine.results.store import Store
 from calcarine.running.run import Run
+from calcarine.running.workers import arrange
 
 
 def run(
@@ -22,13 +25,37 @@ def run(
     registry: str | Path | None = None,
     device: str = "auto",
     memory: str | int | None = None,
+    jobs: int | None = None,
+    cluster: str | None = None,
+    slurm: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
     """Score a suite into a results folder, and return that folder's leaderboard.
 
     `models`, `datasets` and `metrics` replace the suite's. A cell with no score has a `status` and `reason`.
+    `jobs` is the number of local workers or, with a `cluster`, the most jobs submitted at once.
+    `cluster` is "slurm", with sbatch's options in `slurm`, or the address of a Dask scheduler.
     """
     given = {"models": models, "datasets": datasets, "metrics": metrics}
     names = {axis: [value] if isinstance(value, str) else list(value) for axis, value in given.items()}
-    selection = Registry(registry).select(suite, **names)
+    with prepared(Registry(registry), suite, names, out, device, memory, jobs, cluster, slurm or {}) as work:
+        return work.execute()
+
+
+@contextmanager
+def prepared(
+    registry: Registry,
+    suite: str | None,
+    names: Mapping[str, Sequence[str]],
+    out: str | Path,
+    device: str,
+    memory: str | int | None,
+    jobs: int | None,
+    cluster: str | None,
+    slurm: Mapping[str, Any],
+) -> Iterator[Run]:
+    """A run that has not begun, with progress bars."""
+    selection = registry.select(suite, **names)
+    whole_suite = None if names["datasets"] or names["metrics"] else suite or DEFAULT_SUITE
+    compute, workers = arrange(registry, device, memory, jobs, cluster, slurm)
     with progress_bars() as progress:
-        return Run(selection, Store(out), Compute.choose(device, memory, progress)).execute()
+        yield Run(selection, Store(out), replace(compute, progress=progress), whole_suite, workers)

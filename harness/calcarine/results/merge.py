@@ -1,0 +1,161 @@
+"""Merge results folders."""
+
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from math import isclose
+from pathlib import Path
+
+from calcarine.disk import replacing, writing
+from calcarine.errors import CalcarineError, DataError
+from calcarine.results.foreign import checked_records, checked_suites, inside
+from calcarine.results.leaderboard import current, write_leaderboard
+from calcarine.results.store import AXES, Names, Record, Store
+
+# Of several records of one cell, the one that says most is kept, and then the newest.
+PRECEDENCE = ("not-run", "unavailable", "failed", "not-applicable", "ok")
+SAME_SCORE = 1e-4
+
+
+@dataclass(frozen=True)
+class Merged:
+    scored: int
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Found:
+    store: Store
+    record: Record
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        return PRECEDENCE.index(self.record.status), self.record.time
+
+
+def merge(sources: Sequence[str | Path], out: str | Path, *, newest: bool = False) -> Merged:
+    """Add the sources to `out`. Nothing is written unless all of them are sound.
+
+    A name that stands for different things is an error or, with `newest`, means what it was last scored as.
+    """
+    target, stores = Store(out), [Store(source) for source in sources]
+    for store in stores:
+        if not any((store.folder / "index").glob("*.json")):
+            raise DataError(f"{store.folder} is not a results folder: it has no index of cells.")
+    stores = list({store.folder.resolve(): store for store in [target, *stores]}.values())
+    now = time.time()  # a record from a fast clock must not outrank the runs to come
+    found = [
+        _Found(store, replace(_without_stale_identity(record), time=min(record.time, now)))
+        for store in stores
+        for record in current(checked_records(store)).values()
+    ]
+    found.sort(key=lambda at: at.rank, reverse=True)
+    notes = _settle_meanings(found, newest)
+    found.sort(key=lambda at: at.rank, reverse=True)
+    kept: dict[Names, _Found] = {}
+    for each in found:
+        if _scores_differ(best := kept.setdefault(each.record.names, each), each):
+            notes.append(
+                f"{' / '.join(each.record.names)} has different scores in {best.store.folder} and "
+                f"{each.store.folder}. The first, which is newer, is kept."
+            )
+    suites = _joined_suites(stores, notes)
+
+    # Cells go first, so that an interrupted merge leaves no record without its file.
+    for store in stores[1:]:
+        for path in store.folder.glob("cells/*.nc"):
+            if inside(store, cell := f"cells/{path.name}") and not (target.folder / cell).exists():
+                _copy(cell, store, target)
+    for each in kept.values():
+        if each.record.cell and each.store is not stores[0]:
+            _copy(each.record.cell, each.store, target)
+        target.write_record(each.record)
+    for name, suite in suites.items():
+        target.write_suite(name, suite["datasets"], suite["metrics"])
+    with writing(target.folder):
+        board = write_leaderboard(target)
+    return Merged(int((board["status"] == "ok").sum()), notes)
+
+
+def _without_stale_identity(record: Record) -> Record:
+    """A cell that its own folder has outdated has no say in what a name means."""
+    return replace(record, identities={}) if record.status == "not-run" else record
+
+
+def _settle_meanings(found: list[_Found], newest: bool) -> list[str]:
+    """Mark as not run each record that disagrees with a better one about a name. `found` is best first."""
+    meanings: dict[tuple[str, str], list[_Found]] = defaultdict(list)
+    clashes: dict[str, None] = {}
+    for index, each in enumerate(found):
+        record = each.record
+        parts = [(axis, name) for axis, name in zip(AXES, record.names, strict=True) if axis in record.identities]
+        rivals = [(axis, name, at) for axis, name in parts for at in meanings[axis, name] if _differ(axis, at, each)]
+        for axis, name, rival in rivals:
+            clashes[f"The {axis} {name!r} is one thing in {rival.store.folder} and another in {each.store.folder}."] = (
+                None
+            )
+            reason = f"The {axis} was another when this cell was scored, in a folder that was merged."
+            found[index] = _Found(each.store, Record(record.names, "not-run", reason, {}, record.descriptions, time=0))
+        for axis, name in [] if rivals else parts:
+            known = meanings[axis, name]
+            if not any(
+                at.store is each.store and at.record.identities[axis] == record.identities[axis] for at in known
+            ):
+                known.append(each)
+    if clashes and not newest:
+        raise CalcarineError(
+            f"{' '.join(clashes)} Nothing was merged. Drop one with `calcarine remove NAME DIR`, "
+            "or pass --newest to keep the one that was scored last."
+        )
+    return [f"{clash} The first is kept, and the other's cells are marked not-run." for clash in clashes] + [
+        *_unchecked(meanings)
+    ]
+
+
+def _differ(axis: str, one: _Found, other: _Found) -> bool:
+    first, second = one.record.identities[axis], other.record.identities[axis]
+    if not first.matches(second):
+        return True
+    # With no probe in common, only the definition can show another preprocessing of the same weights.
+    definitions = {at.record.descriptions.get(axis, {}).get("definition") for at in (one, other)}
+    return one.store is not other.store and _no_common_probe(axis, one, other) and len(definitions) > 1
+
+
+def _no_common_probe(axis: str, one: _Found, other: _Found) -> bool:
+    first, second = (at.record.identities[axis].probes.keys() for at in (one, other))
+    return bool(first and second) and first.isdisjoint(second)
+
+
+def _unchecked(meanings: dict[tuple[str, str], list[_Found]]) -> Iterator[str]:
+    for (axis, name), known in meanings.items():
+        if any(
+            one.store is not other.store and _no_common_probe(axis, one, other) for one, other in combinations(known, 2)
+        ):
+            yield (
+                f"The {axis} {name!r} has the same weights and definition throughout, but saw images of other sizes "
+                "in each folder, so its code could not be compared. A run into the merged folder checks it."
+            )
+
+
+def _scores_differ(one: _Found, other: _Found) -> bool:
+    first, second = one.record.summary.get("score"), other.record.summary.get("score")
+    return first is not None and second is not None and not isclose(first, second, abs_tol=SAME_SCORE)
+
+
+def _joined_suites(stores: Sequence[Store], notes: list[str]) -> dict[str, dict[str, list[str]]]:
+    joined: dict[str, dict[str, list[str]]] = {}
+    for store in stores:
+        for name, suite in checked_suites(store).items():
+            known = joined.setdefault(name, suite)
+            if any(set(known[axis]) != set(suite[axis]) for axis in suite):
+                notes.append(f"The suite {name!r} has other members in {store.folder}. It now has those of both.")
+                joined[name] = {axis: list(dict.fromkeys([*known[axis], *suite[axis]])) for axis in suite}
+    return joined
+
+
+def _copy(cell: str, source: Store, target: Store) -> None:
+    with replacing(target.folder / cell) as scratch:
+        shutil.copyfile(source.folder / cell, scratch)

@@ -1,0 +1,49 @@
+"""Worker processes on this machine."""
+
+import os
+from concurrent.futures import Future
+
+import torch
+from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+
+from calcarine.running.executors.lifeline import follow
+from calcarine.running.fulfil import fulfil
+from calcarine.running.orders import Order, Report
+
+THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+class LocalExecutor:
+    """A pool for each worker, since one death breaks a whole pool. Loky does not re-run the caller's script."""
+
+    tries = 2
+
+    def __init__(self, jobs: int, device: str) -> None:
+        self.threads = max(1, torch.get_num_threads() // jobs)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        count = torch.cuda.device_count() if device == "cuda" else 0
+        self.gpus = visible[:count] if any(visible) else [str(index) for index in range(count)]
+        self.pools: dict[int, ProcessPoolExecutor] = {}
+        self.latest: list[Future[Report] | None] = [None] * jobs
+
+    def submit(self, order: Order) -> Future[Report]:
+        seat = next(seat for seat, last in enumerate(self.latest) if last is None or last.done())
+        try:
+            if seat not in self.pools:
+                self.pools[seat] = self._pool(seat)
+            future = self.pools[seat].submit(fulfil, order)
+        except BrokenProcessPool:
+            self.pools[seat] = self._pool(seat)
+            future = self.pools[seat].submit(fulfil, order)
+        self.latest[seat] = future
+        return future
+
+    def close(self) -> None:
+        for pool in self.pools.values():
+            pool.shutdown(kill_workers=True)
+
+    def _pool(self, seat: int) -> ProcessPoolExecutor:
+        settings = dict.fromkeys(THREAD_SETTINGS, str(self.threads))
+        if self.gpus:
+            settings["CUDA_VISIBLE_DEVICES"] = self.gpus[seat % len(self.gpus)]
+        return ProcessPoolExecutor(1, initializer=follow, initargs=(os.getpid(),), env=settings)

@@ -1,0 +1,110 @@
+"""One Slurm job for each job, through submitit. The nodes write to the results folder."""
+
+import getpass
+import json
+import math
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import submitit
+import torch
+from submitit.core.utils import FailedJobError
+
+from calcarine.disk import replacing, writing
+from calcarine.errors import CalcarineError, UsageError
+from calcarine.running.fulfil import fulfil
+from calcarine.running.orders import Order, Report
+from calcarine.running.slots import Outcome
+
+DEFAULTS = {"job_name": "calcarine", "time": 240}
+RESERVED = {"array", "error", "nodes", "ntasks", "ntasks_per_node", "output", "signal", "wait", "wrap"}
+MEMORY_HEADROOM = 1.2
+REPORT = "report.json"
+
+
+class SlurmExecutor:
+    tries = 2
+
+    def __init__(self, folder: Path, options: Mapping[str, Any], memory: int | None) -> None:
+        if not shutil.which("sbatch"):
+            raise UsageError("--cluster slurm needs sbatch, which is not on this machine's PATH.")
+        self.folder, self.options = folder.absolute(), sbatch_options(options, memory)
+        self.tickets: list[SlurmTicket] = []
+        self.opened = self.next_look = time.monotonic()
+
+    def submit(self, order: Order) -> "SlurmTicket":
+        folder = self.folder / (re.sub(r"[^\w.-]+", "-", order.label)[:100] + f"-{uuid.uuid4().hex[:8]}")
+        executor = submitit.SlurmExecutor(folder)
+        executor.update_parameters(additional_parameters=self.options, stderr_to_stdout=True, use_srun=False)
+        try:
+            with writing(folder):
+                job = executor.submit(_work, order, folder / REPORT)
+        except FailedJobError as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise CalcarineError(f"Slurm refused the job: {str(error).strip()}") from error
+        self.tickets.append(SlurmTicket(self, job.job_id, folder))
+        return self.tickets[-1]
+
+    def look(self) -> None:
+        """Ask squeue, less often as the run goes on. submitit asks sacct, which not every cluster has."""
+        if (now := time.monotonic()) < self.next_look:
+            return
+        self.next_look = now + min(max((now - self.opened) / 20, 1), 30)
+        command = ["squeue", "--noheader", "--all", "--format=%A", f"--user={getpass.getuser()}"]
+        # A user's SQUEUE_STATES or SQUEUE_PARTITION would hide running jobs.
+        plain = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+        answer = subprocess.run(command, capture_output=True, text=True, env=plain)
+        if answer.returncode == 0:  # a controller that does not answer has not lost the jobs
+            queued = set(answer.stdout.split())
+            self.tickets = [ticket for ticket in self.tickets if ticket.job_id in queued]
+
+    def close(self) -> None:
+        if self.tickets:
+            subprocess.run(["scancel", *(ticket.job_id for ticket in self.tickets)])
+
+
+@dataclass(eq=False)
+class SlurmTicket:
+    executor: SlurmExecutor
+    job_id: str
+    folder: Path
+
+    def done(self) -> bool:
+        self.executor.look()
+        return self not in self.executor.tickets
+
+    def result(self) -> Report:
+        if not (self.folder / REPORT).exists():
+            raise CalcarineError(f"Slurm job {self.job_id} ended with no report. Its log is in {self.folder}.")
+        outcomes = [Outcome(**outcome) for outcome in json.loads((self.folder / REPORT).read_bytes())]
+        if all(outcome.status != "failed" for outcome in outcomes):
+            shutil.rmtree(self.folder, ignore_errors=True)
+        return Report(outcomes)
+
+
+def sbatch_options(given: Mapping[str, Any], memory: int | None) -> dict[str, Any]:
+    options = {key.lstrip("-").replace("-", "_"): value for key, value in given.items()}
+    for key in options:
+        if key in RESERVED or not re.fullmatch(r"[a-z_]+", key):
+            raise UsageError(f"The Slurm option {key!r} cannot be set. A job is one task on one node.")
+    if memory and not options.keys() & {"mem", "mem_per_cpu", "mem_per_gpu"}:
+        options["mem"] = f"{math.ceil(MEMORY_HEADROOM * memory / 2**20)}M"
+    return DEFAULTS | options
+
+
+def _work(order: Order, report: Path) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, which would hold up scancel
+    if cpus := os.environ.get("SLURM_CPUS_ON_NODE"):
+        torch.set_num_threads(int(cpus))
+    outcomes = fulfil(order).outcomes
+    with replacing(report) as scratch:
+        scratch.write_text(json.dumps([asdict(outcome) for outcome in outcomes]))
