@@ -1,5 +1,6 @@
 """Bring users' arrays to the axes and types that a recording holds."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,12 @@ import numpy as np
 from calcarine.errors import DataError, suggest
 
 RESPONSE_DIMS = ("stimulus", "repeat", "unit")
+MAX_VALUES = 2**30
+
+
+def check_size(shape: Sequence[int], what: str) -> None:
+    if math.prod(shape) > MAX_VALUES:
+        raise DataError(f"{what} would be an array of {tuple(shape)}, more than the limit of {MAX_VALUES:,} values.")
 
 
 def as_numbers(values: Any, what: str) -> np.ndarray:
@@ -23,17 +30,21 @@ def as_numbers(values: Any, what: str) -> np.ndarray:
     return np.asarray(array)
 
 
-def arrange_responses(responses: Any, dims: Sequence[str] | None, n_stimuli: int) -> np.ndarray:
-    """Responses as (stimulus, repeat, unit). Axes are never guessed."""
-    array = as_numbers(responses, "responses")
-    if dims is None:
-        dims = getattr(responses, "dims", None) or _evident_dims(array.shape, n_stimuli)
-    dims = list(dims)
+def check_dims(dims: Sequence[str], shape: tuple[int, ...]) -> tuple[str, ...]:
+    dims, known = list(dims), (*RESPONSE_DIMS, "time")
     for dim in dims:
-        if dim not in RESPONSE_DIMS:
-            raise DataError(f"dims has the unknown axis {dim!r}. {suggest(str(dim), RESPONSE_DIMS)}")
-    if len(dims) != array.ndim or len(set(dims)) != len(dims) or "stimulus" not in dims:
-        raise DataError(f"dims {dims} must name each axis of the responses {array.shape} once, one of them 'stimulus'.")
+        if dim not in known:
+            raise DataError(f"The responses have the unknown axis {dim!r} in dims {dims}. {suggest(str(dim), known)}")
+    if len(dims) != len(shape) or len(set(dims)) != len(dims) or "stimulus" not in dims:
+        raise DataError(f"dims {dims} must name each axis of the responses {shape} once, one of them 'stimulus'.")
+    if 0 in shape:
+        raise DataError(f"The responses {shape} are empty.")
+    return tuple(dims)
+
+
+def arrange_responses(responses: Any, dims: Sequence[str], n_stimuli: int) -> np.ndarray:
+    """Responses as (stimulus, repeat, unit)."""
+    array, dims = as_numbers(responses, "responses"), list(dims)
     for dim in RESPONSE_DIMS:
         if dim not in dims:
             array, dims = array[..., None], [*dims, dim]
@@ -43,7 +54,8 @@ def arrange_responses(responses: Any, dims: Sequence[str] | None, n_stimuli: int
     return array
 
 
-def _evident_dims(shape: tuple[int, ...], n_stimuli: int) -> list[str]:
+def evident_dims(shape: tuple[int, ...], n_stimuli: int) -> list[str]:
+    """Axes are never guessed: at most two, of which just one can be the stimuli."""
     if len(shape) <= 2 and shape.count(n_stimuli) == 1:
         return ["stimulus" if size == n_stimuli else "unit" for size in shape]
     raise DataError(
@@ -86,14 +98,26 @@ def _pairs_of(upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
     return upper
 
 
+def as_texts(values: Any) -> list[str]:
+    """Labels as text. MATLAB holds the id 7 as 7.0, and HDF5 holds text as bytes."""
+
+    def text(item: Any) -> str:
+        if isinstance(item, bytes):
+            return item.decode(errors="replace")
+        return str(int(item) if isinstance(item, float | np.floating) and item.is_integer() else item)
+
+    return [text(item) for item in np.asarray(values, dtype=object).ravel()]
+
+
 def as_labels(values: Any, length: int, what: str) -> np.ndarray | None:
     """One text label per item. A single string labels them all."""
     if values is None:
         return None
-    items = [values] * length if isinstance(values, str) else list(np.asarray(values, dtype=object))
+    items = np.asarray([values] * length if isinstance(values, str) else values, dtype=object).ravel()
     if len(items) != length:
         raise DataError(f"{what} has {len(items)} values, where {length} are needed.")
-    for index, item in enumerate(items):
-        if item is None or str(item) in ("", "nan", "<NA>"):
+    texts = as_texts(items)
+    for index, (item, text) in enumerate(zip(items, texts, strict=True)):
+        if not text or (text in ("None", "nan", "<NA>") and not isinstance(item, str | bytes)):
             raise DataError(f"{what} has no value at position {index}.")
-    return np.array([str(item) for item in items])
+    return np.array(texts)

@@ -6,8 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from calcarine.data.axes import arrange_rdms, arrange_responses, as_labels
-from calcarine.data.images import Picture, default_ids, read_images
+from calcarine.data.axes import as_labels, as_texts
+from calcarine.data.frames import aligned_labels, labelled_rdms, labelled_responses
+from calcarine.data.identity import Shown
+from calcarine.data.images import Picture
+from calcarine.data.labelled import Labelled
+from calcarine.data.matching import Roster
+from calcarine.data.placing import carried_labels, placed_rdms, placed_responses, stimulus_rows
 from calcarine.errors import DataError
 from calcarine.hashing import digest
 
@@ -46,15 +51,20 @@ class Recording:
         regions: Any = None,
         subjects: Any = None,
         degrees: float | None = None,
+        times: Any = None,
+        window: Sequence[float] | None = None,
     ) -> "Recording":
         """Check and copy a recording.
 
-        images: a folder, a zip, or a sequence of paths, PIL images or arrays, in the order of the responses.
-        responses, dims: an array whose axes `dims` names from "stimulus", "repeat" and "unit".
+        images: a folder, a zip, or a sequence of paths, PIL images or arrays.
+        responses, dims: an array whose axes `dims` names from "stimulus", "repeat", "unit" and "time". Its rows
+            are in the order of the images, unless it is a DataArray or DataFrame with ids: those are matched.
+        times, window: each bin's time, and (start, stop). The bins with start <= time < stop are averaged.
         rdms: dissimilarities in place of responses, square or condensed, one per subject.
+        stimulus_ids: one per image; by default, its file's name. Ids that name a folder's files pick and order them.
         conditions: each image's stimulus id, where several images share a row. Their features are averaged.
-        categories, groups, split: one per stimulus. A group stays within one fold. `split` holds "train"
-            and "test", or the names of the dataset's own folds.
+        categories, groups, split: one per stimulus, in the order of the images or as a Series indexed by id.
+            A group stays within one fold. `split` holds "train" and "test", or the names of the dataset's own folds.
         regions, subjects: one per unit, or per RDM.
         degrees: the images' width in degrees of visual angle.
         """
@@ -62,29 +72,42 @@ class Recording:
             raise DataError("Give responses or RDMs, not both.")
         if degrees is not None and not 0 < degrees <= 360:
             raise DataError(f"degrees is {degrees}, but must be above 0 and at most 360.")
-        pictures = read_images(images)
-        ids, picture_stimulus = _stimuli_of(pictures, stimulus_ids, conditions)
-        n_stimuli, n_sources = len(ids), 0
+        if responses is None and not (times is None and window is None):
+            raise DataError("window and times apply to responses, and there are none.")
+        shown, given = Shown.of(images, stimulus_ids, conditions), Labelled(None, ())
         if responses is not None:
-            responses = arrange_responses(responses, dims, n_stimuli)
+            given = labelled_responses(responses, dims, shown.stimuli)
+        elif rdms is not None:
+            given = labelled_rdms(rdms)
+        shown = shown.named_after(given.labels.get("stimulus"))
+        rows = stimulus_rows(given, shown.stimuli, "The responses" if rdms is None else "The RDMs")
+        n_stimuli, n_sources = len(shown.stimuli.ids), 0
+        carried = given.labels | carried_labels(given, rows, shown.stimuli)
+        if responses is not None:
+            responses = placed_responses(given, rows, n_stimuli, times, window)
             n_sources = responses.shape[2]
-            unit_ids = as_labels(range(n_sources) if unit_ids is None else unit_ids, n_sources, "unit_ids")
-        if rdms is not None:
-            rdms = arrange_rdms(rdms, n_stimuli)
+        elif rdms is not None:
+            rdms = placed_rdms(given, rows, n_stimuli)
             n_sources = len(rdms)
-            subjects = range(1, n_sources + 1) if subjects is None else subjects
+            carried.setdefault("subject", carried.get("unit", range(1, n_sources + 1)))
+        stimuli = shown.stimuli if shown.is_named else None
+        units = _units_of(unit_ids, carried.get("unit"), n_sources) if responses is not None else None
+
+        def labels(values: Any, role: str, length: int, roster: Roster | None, what: str) -> np.ndarray | None:
+            return aligned_labels(carried.get(role) if values is None else values, length, roster, what)
+
         return cls(
-            pictures,
-            picture_stimulus,
-            ids,
+            shown.pictures,
+            shown.picture_stimulus,
+            np.array(shown.stimuli.ids),
             responses,
             rdms,
-            unit_ids if responses is not None else None,
-            as_labels(regions, n_sources, "regions"),
-            as_labels(subjects, n_sources, "subjects"),
-            as_labels(categories, n_stimuli, "categories"),
-            as_labels(groups, n_stimuli, "groups"),
-            _checked_split(as_labels(split, n_stimuli, "split")),
+            None if responses is None else np.array(units.ids if units else as_texts(range(n_sources))),
+            labels(regions, "region", n_sources, units, "regions"),
+            labels(subjects, "subject", n_sources, units, "subjects"),
+            labels(categories, "category", n_stimuli, stimuli, "categories"),
+            labels(groups, "group", n_stimuli, stimuli, "groups"),
+            _checked_split(labels(split, "split", n_stimuli, stimuli, "split")),
             degrees,
         )
 
@@ -116,19 +139,13 @@ class Recording:
         return f"<Recording: {self.n_stimuli} stimuli{held}>"
 
 
-def _stimuli_of(pictures: tuple[Picture, ...], ids: Any, conditions: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The stimulus ids, and each picture's row among them."""
-    shown = as_labels(conditions, len(pictures), "conditions")
-    if shown is None:
-        named = as_labels(default_ids(pictures) if ids is None else ids, len(pictures), "stimulus_ids")
-        return np.asarray(named), np.arange(len(pictures))
-    order = list(dict.fromkeys(shown)) if ids is None else [str(name) for name in ids]
-    row_of = {name: row for row, name in enumerate(order)}
-    if len(row_of) != len(order):
-        raise DataError("stimulus_ids must name each condition once.")
-    if unmatched := sorted(set(row_of) ^ set(shown.tolist())):
-        raise DataError(f"stimulus_ids and conditions differ: only one of them has {unmatched[0]!r}.")
-    return np.array(order), np.array([row_of[name] for name in shown])
+def _units_of(unit_ids: Any, own: Any, n_units: int) -> Roster | None:
+    ids = as_labels(own if unit_ids is None else unit_ids, n_units, "unit_ids")
+    if ids is None:
+        return None
+    if own is not None and ids.tolist() != as_texts(own) and set(ids.tolist()) == set(as_texts(own)):
+        raise DataError("unit_ids lists the responses' own units in another order. Leave it out.")
+    return Roster("unit", ids.tolist())
 
 
 def _checked_split(split: np.ndarray | None) -> np.ndarray | None:

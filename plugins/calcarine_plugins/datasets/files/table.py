@@ -1,0 +1,123 @@
+"""A table whose columns are found by their role."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from calcarine import DataError
+from calcarine.data.images import natural_key
+from calcarine.data.roles import ROLES, UNIT_LABELS, has_role, listed, plain
+from calcarine_plugins.datasets.files.delimited import read_cells
+from calcarine_plugins.datasets.files.numerals import parse_numbers
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """What a registry entry says about its tables."""
+
+    columns: Mapping[str, Sequence[str]]
+    ignore: Sequence[str]
+    decimal: str | None
+    headers_seen: set[str] = field(default_factory=set)
+
+    def check_all_found(self) -> None:
+        """A mistyped name would otherwise drop a split or a grouping without a word."""
+        for key, names in {**self.columns, "ignore": self.ignore}.items():
+            if absent := [name for name in names if plain(name) not in self.headers_seen]:
+                raise DataError(f"No table has the column {absent[0]!r}, which is given for {key}.")
+
+
+@dataclass(frozen=True)
+class Column:
+    """Each row's text is `names[codes]`. The names are in natural order."""
+
+    names: np.ndarray
+    codes: np.ndarray
+
+    @property
+    def texts(self) -> list[str]:
+        return self.names[self.codes].tolist()
+
+
+class Table:
+    def __init__(self, path: Path, options: TableOptions, has_header: bool = True) -> None:
+        self.path, self.options = path, options
+        self._given = {plain(name) for names in options.columns.values() for name in names}
+        cells = read_cells(path, has_header, self._is_known)
+        self.frame, self.delimiter = cells.frame, cells.delimiter
+        if self.frame.empty:
+            raise DataError(f"{path} has no rows below its header.")
+        options.headers_seen.update(map(plain, cells.header))
+        ignored = {plain(name) for name in options.ignore}
+        self.header = {at: cells.header[at] for at in self.frame if plain(cells.header[at]) not in ignored}
+        self._plain = {at: plain(name) for at, name in self.header.items()}
+
+    def _is_known(self, name: str) -> bool:
+        word = plain(name)
+        return word in self._given or any(word in spellings for spellings in ROLES.values())
+
+    def find(self, *roles: str) -> int | None:
+        """The column of the first role that has one. A name given in `columns` comes before the usual ones."""
+        for is_given in (True, False):
+            for role in roles:
+                given = {plain(name) for name in self.options.columns.get(role, ())}
+                found = [
+                    at
+                    for at, word in self._plain.items()
+                    if (word in given if is_given else word not in self._given and has_role(word, role))
+                ]
+                if len(found) > 1:
+                    raise DataError(
+                        f"{self.path}: any of the columns {listed(self.header[at] for at in found)} could be the "
+                        f"{role}. Keep one, or choose with `columns: {{{role}: NAME}}`."
+                    )
+                if found:
+                    return found[0]
+        return None
+
+    def lacks(self, role: str, advice: str = "") -> DataError:
+        return DataError(
+            f"{self.path} has no {role} column among {listed(self.header.values())}. "
+            f"Name it with `columns: {{{role}: NAME}}`{advice}."
+        )
+
+    def place(self, row: int, column: int) -> str:
+        return f"{self.path}, line {self.frame.index[row]}, column {self.header[column] or column + 1!r}"
+
+    def column(self, at: int) -> Column:
+        codes, found = pd.factorize(self.frame[at].to_numpy())
+        stripped = [text.strip() for text in found]
+        names = sorted(set(stripped), key=natural_key)
+        code_of = {name: code for code, name in enumerate(names)}
+        codes = np.array([code_of[text] for text in stripped])[codes]
+        if "" in code_of:
+            raise DataError(f"{self.place(int((codes == code_of['']).argmax()), at)}: the cell is empty.")
+        return Column(np.array(names, object), codes)
+
+    def numbers(self, columns: Sequence[int]) -> np.ndarray:
+        """(row, column)."""
+
+        def place(cell: int) -> str:
+            return self.place(cell // len(columns), columns[cell % len(columns)])
+
+        cells = self.frame[list(columns)].to_numpy().ravel().tolist()
+        return parse_numbers(cells, self.options.decimal, self.delimiter, place).reshape(len(self.frame), -1)
+
+    def labels(self, roles: Sequence[str], owners: np.ndarray, noun: str) -> dict[str, np.ndarray]:
+        """For each role that has a column, one label per owner. `owners` numbers each row's stimulus or unit."""
+        labels, first_rows = {}, np.unique(owners, return_index=True)[1]
+        for role in roles:
+            if (at := self.find(role)) is None:
+                continue
+            column = self.column(at)
+            if (differs := column.codes != column.codes[first_rows][owners]).any():
+                row = int(differs.argmax())
+                earlier = self.frame.index[first_rows[owners[row]]]
+                raise DataError(f"{self.place(row, at)}: line {earlier} gives the same {noun} another {role}.")
+            if role in UNIT_LABELS and len({name.casefold() for name in column.names}) < len(column.names):
+                raise DataError(f"{self.path}: some of the {role}s {listed(column.names)} differ only in letter case.")
+            labels[role] = column.names[column.codes[first_rows]]
+        return labels

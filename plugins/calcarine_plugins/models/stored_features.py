@@ -1,0 +1,143 @@
+"""Features that another framework computed, each file bound to the dataset that it was made for."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from calcarine import DataError, NotApplicableError, Precomputed, Recording
+from calcarine.data.axes import as_texts
+from calcarine.data.images import natural_key
+from calcarine.data.matching import FileIndex, first_repeated
+from calcarine.data.roles import has_role, listed
+from calcarine.hashing import digest
+from calcarine_plugins.datasets.files.arrays import Labels, annotate, data_variables
+from calcarine_plugins.datasets.files.formats import naming, open_variables
+from calcarine_plugins.datasets.files.variable import Variable
+
+Source = Path | Annotated[dict[str, Path], Field(min_length=1)]
+Order = Literal["natural", "dataset"] | None
+
+
+def load(
+    files: Annotated[dict[str, Source], Field(min_length=1)],
+    labels: dict[Literal["stimulus"], str | None] | None = None,
+    order: Order = None,
+) -> Precomputed:
+    """`files` maps a dataset's name to a file of layers, or to `{layer: file}`."""
+    for source in files.values():
+        for path in source.values() if isinstance(source, dict) else [source]:
+            if not path.is_file():
+                raise DataError(f"The features {path} do not exist.")
+    chosen = {str(role): name for role, name in (labels or {}).items()}
+    return Precomputed(partial(_lookup, files, chosen, order), digest(files, chosen, order))
+
+
+def _lookup(
+    files: Mapping[str, Source], labels: Labels, order: Order, dataset: str, recording: Recording
+) -> dict[str, np.ndarray]:
+    source = files[_bound_name(files, dataset, recording)]
+    if isinstance(source, Path):
+        return _read_layers(source, labels, order, recording)
+    layers = {}
+    for layer, path in source.items():
+        held = _read_layers(path, labels, order, recording)
+        if len(held) > 1:
+            raise DataError(f"{path} is given for the layer {layer!r}, but holds several arrays: {listed(held)}.")
+        (layers[layer],) = held.values()
+    return layers
+
+
+def _bound_name(files: Mapping[str, Source], dataset: str, recording: Recording) -> str:
+    """Two datasets can agree in their number of images and in every id, so only the name binds."""
+    if dataset in files:
+        return dataset
+    regions = set() if recording.regions is None else {region.casefold() for region in recording.regions}
+    for name in files:
+        # my-v4-IT is a region of my-v4, but my-v4-pilot is another dataset.
+        if dataset.startswith(f"{name}-") and regions == {dataset[len(name) + 1 :].casefold()}:
+            return name
+    raise NotApplicableError(f"The model has features for {listed(files)}, and none for {dataset!r}.")
+
+
+def _read_layers(path: Path, labels: Labels, order: Order, recording: Recording) -> dict[str, np.ndarray]:
+    layers = {}
+    with naming(path), open_variables(path) as variables:
+        arrays = data_variables(variables, labels)
+        if not arrays:
+            raise DataError(f"There is no array of numbers among the variables ({listed(variables)}).")
+        for array in arrays:
+            if array.is_vector and len(arrays) > 1:
+                continue  # beside whole layers, a list of numbers describes the images
+            axis = _image_axis(array, variables, labels)
+            dims = ["stimulus" if at == axis else "feature" for at in range(len(array.shape))]
+            ids = annotate(array, variables, labels).labels(dims).get("stimulus")
+            if ids is None and "stimulus" not in labels and (lists := [at.name for at in arrays if at.is_vector]):
+                _refuse_numbered_ids(lists, array)
+            rows = _rows_in_order(array, axis, order, recording) if ids is None else _rows_by_id(ids, recording)
+            values = np.moveaxis(array.read(), axis, 0)
+            name = "features" if path.suffix.lower() == ".npy" else array.name
+            layers[name] = values if np.array_equal(rows, np.arange(len(values))) else values[rows]
+        if not layers:
+            raise DataError(f"None of {listed(at.name for at in arrays)} has a row of features for each image.")
+    return layers
+
+
+def _refuse_numbered_ids(lists: list[str], array: Variable) -> None:
+    if lists != [array.name]:
+        raise DataError(
+            f"{lists[0]!r} may number the images. Set `labels: {{stimulus: {lists[0]}}}` if it does, "
+            "and `labels: {stimulus: null}` if not."
+        )
+
+
+def _image_axis(array: Variable, variables: Mapping[str, Variable], labels: Labels) -> int:
+    """The axis that is named after stimuli or holds their ids. In a file without names, the first."""
+    id_axes = {
+        at.axis_names[0]
+        for name, at in variables.items()
+        if at.axis_names and (name == labels.get("stimulus") or has_role(name, "stimulus") or has_role(name, "file"))
+    }
+    return next(
+        (axis for axis, dim in enumerate(array.axis_names or ()) if dim in id_axes or has_role(dim, "stimulus")), 0
+    )
+
+
+def _rows_in_order(array: Variable, axis: int, order: Order, recording: Recording) -> np.ndarray:
+    names = [picture.name for picture in recording.pictures]
+    if array.shape[axis] != len(names):
+        raise DataError(
+            f"{array.name!r} {array.shape} has {array.shape[axis]} rows and no ids, but the dataset has "
+            f"{len(names)} images. It needs one row per image, on the first axis."
+        )
+    own, natural = np.arange(len(names)), np.argsort(sorted(range(len(names)), key=lambda at: natural_key(names[at])))
+    if order is None and not np.array_equal(own, natural):
+        raise DataError(
+            "The rows have no ids, and the dataset does not list its images in the natural order of their files. "
+            "Save ids with the features, or set `order: natural` or `order: dataset`."
+        )
+    return natural if order == "natural" else own
+
+
+def _rows_by_id(labels: np.ndarray, recording: Recording) -> np.ndarray:
+    """Each image's row, by its stimulus id or else by its file. Rows for other images are passed over."""
+    ids = as_texts(labels)
+    if twice := first_repeated(ids):
+        raise DataError(f"The id {twice!r} has more than one row.")
+    row_of = {name: row for row, name in enumerate(ids)}
+    shown = recording.stimulus_ids[recording.picture_stimulus].tolist()
+    if all(name in row_of for name in shown) and not first_repeated(recording.stimulus_ids):
+        return np.array([row_of[name] for name in shown])
+    files = FileIndex(recording.pictures)
+    known = [name for name in ids if files.candidates(name)]
+    by_file = {at.name: row_of[name] for name, at in zip(known, files.find_all(known, "The ids"), strict=True)}
+    for name, picture in zip(shown, recording.pictures, strict=True):
+        if name not in row_of and picture.name not in by_file:
+            raise DataError(f"There is no row for the stimulus {name!r} ({picture.name}). The ids are {listed(ids)}.")
+    rows = [by_file.get(picture.name, -1) for picture in recording.pictures]
+    if any(row < 0 or row_of.get(name, row) != row for name, row in zip(shown, rows, strict=True)):
+        raise DataError(f"Some of the ids name stimuli, and some name files: {listed(ids)}. Use one kind.")
+    return np.array(rows)
