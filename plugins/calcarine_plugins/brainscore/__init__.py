@@ -1,6 +1,16 @@
-from calcarine import DatasetSpec, hookimpl
+"""Brain-Score's data and models. Only the models need brainscore-vision."""
+
+from calcarine import DatasetSpec, ModelSpec, hookimpl
+from calcarine_plugins.brainscore import public
 
 
 @hookimpl
 def calcarine_datasets() -> list[DatasetSpec]:
-    return []
+    description = "A BrainIO assembly and its stimulus set, set in a registry entry"
+    return [DatasetSpec("brainio", f"{__name__}.brainio:load", description), *public.specs()]
+
+
+@hookimpl
+def calcarine_models() -> list[ModelSpec]:
+    description = "A Brain-Score model, such as brainscore:alexnet; needs the extra `brainscore`"
+    return [ModelSpec("brainscore", f"{__name__}.models:load", description, argument="id")]

@@ -1,6 +1,7 @@
 """PLS as brainscore-vision 2.4 runs it. It differs only in keeping the sign of r and in letting no image leak."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,10 +71,10 @@ def _stratified_splits(categories: np.ndarray) -> list[tuple[np.ndarray, np.ndar
 
     splitter = StratifiedShuffleSplit(N_SPLITS, train_size=TRAIN_SHARE, random_state=SEED)
     # Brain-Score sorts numbered categories as numbers, and the draws depend on that order.
-    labels = (
-        categories.astype(float) if all(name.replace(".", "", 1).isdecimal() for name in categories) else categories
-    )
+    with suppress(ValueError):
+        if len(set(numbers := categories.astype(float))) == len(set(categories)):
+            categories = numbers
     try:
-        return list(splitter.split(labels, np.unique(labels, return_inverse=True)[1]))
+        return list(splitter.split(categories, np.unique(categories, return_inverse=True)[1]))
     except ValueError as error:
         raise NotApplicableError(f"The categories cannot be stratified; set `stratified: false`. {error}") from error

@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from calcarine.cli.common import RegistryOption, say
+
+
+def export(
+    name: Annotated[str, typer.Argument(help="A model.", show_default=False)],
+    out: Annotated[Path, typer.Option(help="A new or empty folder.", show_default=False)],
+    identifier: Annotated[str | None, typer.Option(help="Its name at Brain-Score.", show_default="NAME")] = None,
+    include: Annotated[
+        list[Path] | None, typer.Option(help="A file or folder that the plugin's code opens.", show_default=False)
+    ] = None,
+    registry: RegistryOption = None,
+) -> None:
+    """Write a model as a Brain-Score submission folder."""
+    from calcarine.bridge.submission import write_submission
+
+    submission = write_submission(name, out, registry, identifier, include or ())
+    say(f"Wrote {out}. In brainscore_vision/models/, that folder loads as {submission.identifier!r}.")
+    if submission.open_regions:
+        regions = ", ".join(submission.open_regions)
+        say(f"Brain-Score will search for the layers of {regions}. To fix them yourself, set region_layers.")
+    say(f"Brain-Score installs {', '.join(submission.requirements)} with pip.")
+    say("In requirements.txt, put the address of any of those that you did not get from PyPI.")
