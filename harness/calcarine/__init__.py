@@ -8,9 +8,11 @@ from calcarine.errors import CalcarineError, DataError, ModelError, NotApplicabl
 from calcarine.specs import CONTRACT_VERSION, DatasetSpec, MetricSpec, ModelSpec, SourceSpec, StudySpec, hookimpl
 
 if TYPE_CHECKING:
-    from calcarine.api import features, load_dataset, run, score
+    from calcarine.api import features, load_dataset, score
     from calcarine.bridge.brain_model import brain_model
+    from calcarine.checks import check
     from calcarine.data.recording import Recording
+    from calcarine.encoder import Encoder, fit
     from calcarine.layer import Layer
     from calcarine.metric import (
         DescriptiveMetric,
@@ -22,22 +24,30 @@ if TYPE_CHECKING:
     )
     from calcarine.models.model import Model, Precomputed
     from calcarine.models.preprocess import Squash
-    from calcarine.results.leaderboard import load_cell, load_leaderboard
+    from calcarine.results.comparison import compare
+    from calcarine.results.leaderboard import load_cell, load_leaderboard, load_overall
+    from calcarine.running.api import run
     from calcarine.scoring.folds import Fold
     from calcarine.scoring.splits import Design, Split
+    from calcarine.study import Findings, StudyContext, run_study
 
 # Imported on first use, so that plugin discovery and the command line start without torch.
 _LAZY = {
-    "api": ("features", "load_dataset", "run", "score"),
+    "api": ("features", "load_dataset", "score"),
     "bridge.brain_model": ("brain_model",),
+    "checks": ("check",),
     "data.recording": ("Recording",),
+    "encoder": ("Encoder", "fit"),
     "layer": ("Layer",),
     "metric": ("DescriptiveMetric", "EncodingMetric", "LinearMap", "LinearMetric", "Prediction", "SimilarityMetric"),
     "models.model": ("Model", "Precomputed"),
     "models.preprocess": ("Squash",),
-    "results.leaderboard": ("load_cell", "load_leaderboard"),
+    "results.comparison": ("compare",),
+    "results.leaderboard": ("load_cell", "load_leaderboard", "load_overall"),
+    "running.api": ("run",),
     "scoring.folds": ("Fold",),
     "scoring.splits": ("Design", "Split"),
+    "study": ("Findings", "StudyContext", "run_study"),
 }
 
 __all__ = [
@@ -47,7 +57,9 @@ __all__ = [
     "DatasetSpec",
     "DescriptiveMetric",
     "Design",
+    "Encoder",
     "EncodingMetric",
+    "Findings",
     "Fold",
     "Layer",
     "LinearMap",
@@ -65,16 +77,22 @@ __all__ = [
     "SourceSpec",
     "Split",
     "Squash",
+    "StudyContext",
     "StudySpec",
     "UnavailableError",
     "UsageError",
     "brain_model",
+    "check",
+    "compare",
     "features",
+    "fit",
     "hookimpl",
     "load_cell",
     "load_dataset",
     "load_leaderboard",
+    "load_overall",
     "run",
+    "run_study",
     "score",
 ]
 

@@ -19,10 +19,8 @@ from calcarine.models.loading import ModelOptions, as_model, load_model, with_op
 from calcarine.models.model import Precomputed, Preprocess
 from calcarine.progress import progress_bars
 from calcarine.registry import Choice, Registry
-from calcarine.results.store import Store
 from calcarine.running.job import Cell, Job
 from calcarine.running.ready import ReadyDataset, ReadyMetric, ReadyModel, describe, load_recording, ready_regions
-from calcarine.running.run import Run
 from calcarine.scoring.evaluate import as_metric
 
 Layers = Sequence[str] | str | None
@@ -71,28 +69,6 @@ def features(
             raise UsageError("This model holds precomputed features, and cannot look at new images.")
         reader = NetworkReader(network, Stimuli.survey(read_images(images)))
         return raw_features(reader, list(reader.layers), compute)
-
-
-def run(
-    suite: str | None = None,
-    *,
-    models: Sequence[str] | str = (),
-    datasets: Sequence[str] | str = (),
-    metrics: Sequence[str] | str = (),
-    out: str | Path = "results",
-    registry: str | Path | None = None,
-    device: str = "auto",
-    memory: str | int | None = None,
-) -> xr.Dataset:
-    """Score a suite into a results folder, and return that folder's leaderboard.
-
-    `models`, `datasets` and `metrics` replace the suite's. A cell with no score has a `status` and `reason`.
-    """
-    given = {"models": models, "datasets": datasets, "metrics": metrics}
-    names = {axis: [value] if isinstance(value, str) else list(value) for axis, value in given.items()}
-    selection = Registry(registry).select(suite, **names)
-    with progress_bars() as progress:
-        return Run(selection, Store(out), Compute.choose(device, memory, progress)).execute()
 
 
 def load_dataset(name: str, *, registry: str | Path | None = None) -> Recording:

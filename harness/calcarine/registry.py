@@ -48,15 +48,18 @@ class Registry:
         self.entries: dict[str, dict[str, Entry]] = {
             axis: {name: entry for file in files for name, entry in file.entries[axis].items()} for axis in AXES
         }
+        self.sweeps = {axis: {name: at for file in files for name, at in file.sweeps[axis].items()} for axis in AXES}
         self.suites = {name: suite for file in files for name, suite in file.suites.items()}
 
     def names(self, kind: str) -> list[str]:
         plugins = [spec.label for spec in self.catalog.specs[kind].values()]
-        return list(dict.fromkeys([*plugins, *self.entries.get(kind, {})]))
+        return list(dict.fromkeys([*plugins, *self.entries.get(kind, {}), *self.sweeps.get(kind, {})]))
 
     def choose(self, kind: str, name: str, where: str = "", seen: tuple[str, ...] = ()) -> Choice:
         """Resolve a registry entry, a plugin, a member of a family or a dataset's region."""
         entries, specs = self.entries.get(kind, {}), self.catalog.specs[kind]
+        if name in self.sweeps.get(kind, {}) and not seen:
+            raise UsageError(f"{name!r} is a sweep; name one member. {suggest('', self.members(kind, name))}")
         if name in entries and name not in seen:
             entry = entries[name]
             where = f"{entry.file}: {kind}.{name}"
@@ -84,11 +87,17 @@ class Registry:
         broken = "".join(f" The plugin {at} did not load: {why}" for at, why in self.catalog.broken.items())
         raise UsageError(f"{prefix}{name!r} is not among the {kind}. {hint}{broken}")
 
+    def members(self, kind: str, name: str) -> list[str]:
+        """The entries that a sweep stands for, or else just the name."""
+        if not (members := self.sweeps[kind].get(name, [name])):
+            raise UsageError(f"The sweep {name!r} matches no file.")
+        return members
+
     def find(self, name: str, kinds: Sequence[str]) -> tuple[str, Choice]:
         """The first of several kinds that has the name."""
         for kind in kinds:
             specs = self.catalog.specs[kind]
-            if name in self.entries.get(kind, {}) or name in specs or name.partition(":")[0] in specs:
+            if name in self.names(kind) or name.partition(":")[0] in specs:
                 return kind, self.choose(kind, name)
         known = [known for kind in kinds for known in self.names(kind)]
         raise UsageError(f"{name!r} is not among the {' or '.join(kinds)}. {suggest(name, known)}")
@@ -104,5 +113,6 @@ class Registry:
             if not names:
                 raise UsageError(f"The suite {suite!r} has no {axis}. Add some, or pass --{axis[:-1]}.")
             where = "" if given.get(axis) else f"suites.{suite}.{axis}"
-            selection[axis] = [self.choose(axis, name, where) for name in dict.fromkeys(names)]
+            members = (member for name in names for member in self.members(axis, name))
+            selection[axis] = [self.choose(axis, name, where) for name in dict.fromkeys(members)]
         return selection

@@ -1,6 +1,6 @@
 """Read one registry.yaml and check its shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from calcarine.errors import UsageError, suggest
+from calcarine.sweeps import sweep_variants
 
 AXES = ("models", "datasets", "metrics")
 MAX_BYTES = 2**20
@@ -32,6 +33,7 @@ class Entry:
 class RegistryFile:
     plugins: list[Path]
     entries: dict[str, dict[str, Entry]]
+    sweeps: dict[str, dict[str, list[str]]]  # by axis, the entries that each swept name stands for
     suites: dict[str, dict[str, list[str]]]
 
 
@@ -41,13 +43,21 @@ def read_registry_file(path: Path) -> RegistryFile:
     for plugin in plugins:
         if not plugin.is_file():
             raise UsageError(f"{path}: the plugin file {plugin} does not exist.")
-    entries = {
-        axis: {
-            name: _entry(name, value, path, f"{path}: {axis}.{name}")
-            for name, value in _mapping(content.get(axis), f"{path}: {axis}").items()
-        }
-        for axis in AXES
-    }
+    entries: dict[str, dict[str, Entry]] = {axis: {} for axis in AXES}
+    sweeps: dict[str, dict[str, list[str]]] = {axis: {} for axis in AXES}
+    for axis in AXES:
+        for name, value in _mapping(content.get(axis), f"{path}: {axis}").items():
+            where = f"{path}: {axis}.{name}"
+            entry = _entry(value, path, where)
+            members = {name: entry}
+            if "sweep" in entry.options:
+                swept = _mapping(entry.options.pop("sweep"), f"{where}.sweep")
+                variants = sweep_variants(swept, path.parent, where).items()
+                members = {f"{name}-{label}": replace(entry, options=entry.options | own) for label, own in variants}
+                sweeps[axis][name] = list(members)
+            if clashes := members.keys() & entries[axis].keys():
+                raise UsageError(f"{where}: a sweep makes the name {min(clashes)!r}, which is given twice.")
+            entries[axis] |= members
     suites = {
         name: {
             axis: _names(members, f"{path}: suites.{name}.{axis}")
@@ -55,7 +65,7 @@ def read_registry_file(path: Path) -> RegistryFile:
         }
         for name, value in _mapping(content.get("suites"), f"{path}: suites").items()
     }
-    return RegistryFile(plugins, entries, suites)
+    return RegistryFile(plugins, entries, sweeps, suites)
 
 
 def _parse(path: Path) -> Any:
@@ -116,7 +126,7 @@ def _names(value: Any, where: str) -> list[str]:
     return names
 
 
-def _entry(name: str, value: Any, path: Path, where: str) -> Entry:
+def _entry(value: Any, path: Path, where: str) -> Entry:
     options = {"use": value} if isinstance(value, str) else dict(_mapping(value, where))
     use = options.pop("use", None)
     if not isinstance(use, str):

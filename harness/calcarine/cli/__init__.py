@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from calcarine.cli import cache, compare, download, export, listing, merge, remove, run, show
+from calcarine.cli import cache, check, compare, download, export, listing, merge, new, remove, run, show, study
 from calcarine.cli.common import complain
 from calcarine.errors import CalcarineError, UsageError
 
@@ -20,6 +20,9 @@ app.command("show")(show.show)
 app.command("compare")(compare.compare)
 app.command("merge")(merge.merge)
 app.command("remove")(remove.remove)
+app.command("new")(new.new)
+app.command("check")(check.check)
+app.command("study")(study.study)
 app.command("download")(download.download)
 app.command("export")(export.export)
 app.add_typer(cache.app, name="cache")

@@ -34,7 +34,7 @@ def _rows(registry: Registry, kind: str) -> Iterator[tuple[str, str]]:
     if kind == "suites":
         for name, suite in registry.suites.items():
             for axis, members in suite.items():
-                for member in members:
+                for member in set(members) - set(registry.sweeps[axis]):
                     registry.choose(axis, member, f"suites.{name}.{axis}")
             yield name, "\n".join(f"{axis}: {', '.join(members)}" for axis, members in suite.items())
         return

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import zipfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from PIL import Image
 from calcarine.data.decoding import from_array, to_rgb
 from calcarine.errors import DataError
 from calcarine.hashing import digest
+from calcarine.names import natural_key
 
 SUFFIXES = {".bmp", ".gif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pcx", ".pgm", ".png", ".pnm", ".ppm"}
 SUFFIXES |= {".tga", ".tif", ".tiff", ".webp"}
@@ -41,12 +41,6 @@ class Picture:
             if isinstance(error, Image.UnidentifiedImageError):
                 cause = "it is not an image file"
             raise DataError(f"Cannot read the image {self.origin or self.name}: {cause}.") from error
-
-
-def natural_key(name: str) -> tuple[list[Any], str]:
-    """Sorts im2 before im10, whatever the letter case."""
-    pieces = re.split(r"([0-9]+)", name.casefold())
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
 def read_images(source: Any) -> tuple[Picture, ...]:

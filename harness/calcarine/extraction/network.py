@@ -87,14 +87,19 @@ class Network:
                 answers[key] = []  # it once took this size, so it has changed
         return answers
 
-    def survey(self, sizes: ProbeSizes) -> dict[str, tuple[int, ...]]:
-        """The shape for one image of every module that runs exactly once, in running order."""
+    def survey(self, sizes: ProbeSizes) -> dict[str, list[tuple[int, ...]]]:
+        """Every layer that can be named, in running order, with the shapes of its tensors for one image."""
         inputs = [prepare(picture, self.preprocess) for picture in probe_pictures(sizes)]
         with borrowed(self.module, self.compute.device, channels_last=False):
-            three, calls = self._record(inputs, list(self.modules), False, shapes_only=True)
-            two, _ = self._record(inputs[:2], list(self.modules), False, shapes_only=True)
+            two, calls = self._record(inputs[:2], list(self.modules), False, shapes_only=True)
+            names = [
+                name if count == 1 else f"{name}#{call + 1}" for name, count in calls.items() for call in range(count)
+            ]
+            if len(names) > len(calls):
+                two, _ = self._record(inputs[:2], names, False, shapes_only=True)
+            three, _ = self._record(inputs, names, False, shapes_only=True)
         parts = {name: find_parts(three[name], two.get(name, []), _aspect(inputs[0])) for name in three}
-        return {name: found[0].shape for name, found in parts.items() if found and calls[name] == 1}
+        return {name: [part.shape for part in found] for name, found in parts.items() if found}
 
     def _trace(self, sizes: ProbeSizes, channels_last: bool) -> Trace:
         names = list(self.model.layers or default_layers(self.module, self.survey(sizes)))
@@ -116,7 +121,8 @@ class Network:
             values = _flat(parts, three[name])
             self._check_values(name, values, _flat(parts, two[name]), three[name][parts[0].index].dtype)
             exact = any(three[name][part.index].dtype == torch.float64 for part in parts)
-            layers[name] = LayerShape(parts, torch.float64 if exact else torch.float32, sketch(values.numpy()))
+            dtype = torch.float64 if exact else torch.float32
+            layers[name] = LayerShape(parts, dtype, sketch(values.numpy()), bool((values != values[0]).any()))
         return Trace(layers, tuple(inputs[0].shape), channels_last)
 
     def _check_values(self, name: str, three: Tensor, again: Tensor, dtype: torch.dtype) -> None:

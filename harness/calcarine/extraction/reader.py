@@ -22,6 +22,7 @@ class LayerShape:
     parts: list[Part]
     dtype: torch.dtype
     probe: list[float]
+    varies: bool = True  # between the probe images
 
     @property
     def width(self) -> int:

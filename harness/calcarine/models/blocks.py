@@ -10,16 +10,17 @@ MOST_BLOCKS = 8
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
-def default_layers(network: nn.Module, ran_once: Mapping[str, tuple[int, ...]]) -> list[str]:
+def default_layers(network: nn.Module, shapes: Mapping[str, list[tuple[int, ...]]]) -> list[str]:
     """Up to eight evenly spaced blocks, then the pooled features that feed the head.
 
-    `ran_once` gives the output shape for one image of each module that ran exactly once, in running order.
+    `shapes` is what `Network.survey` returns.
     """
     modules = dict(network.named_modules())
-    maps = [name for name, shape in ran_once.items() if name in modules and np.prod(shape[1:]) > 1]
-    pools = [name for name in ran_once if "pool" in type(modules.get(name)).__name__.lower()]
+    ran_once = [name for name in shapes if name in modules]
+    maps = [name for name in ran_once if np.prod(shapes[name][0][1:]) > 1]
+    pools = [name for name in ran_once if "pool" in type(modules[name]).__name__.lower()]
     blocks = set(_blocks(network, "", in_sequence=True))
-    leaves = [name for name in ran_once if name in modules and not list(modules[name].children())]
+    leaves = [name for name in ran_once if not list(modules[name].children())]
 
     # Plain stacks such as VGG have no blocks; their stages end in pooling.
     for candidates in (blocks, pools):

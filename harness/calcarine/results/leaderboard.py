@@ -10,9 +10,9 @@ import numpy as np
 import xarray as xr
 from filelock import FileLock
 
-from calcarine.data.images import natural_key
 from calcarine.disk import replacing
 from calcarine.errors import UsageError, suggest
+from calcarine.names import natural_key
 from calcarine.results.overall import overall_ranks
 from calcarine.results.ranks import rank_variables
 from calcarine.results.store import AXES, FORMAT_VERSION, NUMBERS, TEXTS, Names, Record, Store, write_netcdf

@@ -20,7 +20,9 @@ from calcarine.scoring.subject_folds import HalfFits, SubjectFolds
 from calcarine.scoring.target import Target
 
 
-def evaluate_encoding(metric: EncodingMetric, names: Sequence[str], load: LayerSource, target: Target) -> Outcome:
+def evaluate_encoding(
+    metric: EncodingMetric, names: Sequence[str], load: LayerSource, target: Target, in_full: bool
+) -> Outcome:
     populations = target.pooled if metric.pools_subjects else target.subjects
     splits = sealed(metric.splits(target.design), target.design.groups)
     subjects = [SubjectFolds(metric, population, splits, target.design.groups) for population in populations]
@@ -32,7 +34,7 @@ def evaluate_encoding(metric: EncodingMetric, names: Sequence[str], load: LayerS
     for name in names:
         layer = load(name)
         predictions, merits = zip(*(at.predict(layer, rate=len(names) > 1) for at in subjects), strict=True)
-        layer_raw.append(float(np.mean([float(at.raw(own)) for at, own in zip(subjects, predictions, strict=True)])))
+        layer_raw.append(float(_raws(subjects, predictions).mean()))
         chosen = chosen or list(predictions)
         merit = np.mean(merits, axis=0)
         if len(names) > 1 and np.isnan(merit).any():
@@ -41,6 +43,9 @@ def evaluate_encoding(metric: EncodingMetric, names: Sequence[str], load: LayerS
             best[index], picks[index] = merit[index], name
             for kept, offered in zip(chosen, predictions, strict=True):
                 kept[index] = offered[index]
+
+    if not in_full:
+        return Outcome(float(_raws(subjects, chosen).mean()), layer_raw, picks)
 
     halves: list[dict[int, HalfFits]] = [{} for _ in subjects]
     for name in dict.fromkeys(picks):
@@ -57,13 +62,16 @@ def evaluate_encoding(metric: EncodingMetric, names: Sequence[str], load: LayerS
     return Outcome(estimate.mean, layer_raw, picks, _arrays(target, splits, subjects, chosen), estimate, ceiling, peers)
 
 
+def _raws(subjects: Sequence[SubjectFolds], predictions: Sequence[list[Tensor]]) -> Tensor:
+    return torch.stack([subject.raw(own) for subject, own in zip(subjects, predictions, strict=True)])
+
+
 def _estimate(
     subjects: Sequence[SubjectFolds], chosen: Sequence[list[Tensor]], halves: list[dict[int, HalfFits]], target: Target
 ) -> Estimate:
-    values = torch.stack([subject.raw(own) for subject, own in zip(subjects, chosen, strict=True)])
     each = zip(subjects, chosen, halves, strict=True)
     resampled = torch.stack([subject.resampled(own, fits, target.resamples) for subject, own, fits in each], dim=2)
-    return target.resamples.estimate(values, resampled, pairwise=False)
+    return target.resamples.estimate(_raws(subjects, chosen), resampled, pairwise=False)
 
 
 def _from_other_subjects(subjects: Sequence[SubjectFolds], target: Target) -> Estimate | None:

@@ -41,6 +41,19 @@ def per_stimulus(layer: Layer, target: Target) -> Layer:
     return layer.averaged(torch.as_tensor(rows, device=target.device))
 
 
+def cross_validate(
+    metric: Metric, names: Sequence[str], load: LayerSource, target: Target, in_full: bool = False
+) -> Outcome:
+    """`raw` and the layers picked. Only `in_full` are the ceiling, the resamples and the arrays worked out."""
+    with full_precision(target.device):
+        if isinstance(metric, EncodingMetric):
+            return evaluate_encoding(metric, names, load, target, in_full)
+        if isinstance(metric, SimilarityMetric):
+            return evaluate_similarity(metric, names, load, target, in_full)
+        assert isinstance(metric, DescriptiveMetric)
+        return _describe(metric, names, load, target)
+
+
 def evaluate(metric: Metric, names: Sequence[str], layers: LayerSource, target: Target) -> xr.Dataset:
     target.require(metric.needs)
     varies = []
@@ -50,14 +63,7 @@ def evaluate(metric: Metric, names: Sequence[str], layers: LayerSource, target: 
         varies.append(layer.total_square > 0)
         return layer
 
-    with full_precision(target.device):
-        if isinstance(metric, EncodingMetric):
-            outcome = evaluate_encoding(metric, names, load, target)
-        elif isinstance(metric, SimilarityMetric):
-            outcome = evaluate_similarity(metric, names, load, target)
-        else:
-            assert isinstance(metric, DescriptiveMetric)
-            outcome = _describe(metric, names, load, target)
+    outcome = cross_validate(metric, names, load, target, in_full=True)
     if not any(varies):
         raise ModelError(f"The model gives the same features for every image, at {', '.join(map(repr, names))}.")
     if not np.isfinite(outcome.raw):

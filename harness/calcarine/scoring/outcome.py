@@ -29,7 +29,7 @@ class Outcome:
     raw: float
     layer_raw: Sequence[float]
     fold_layers: Sequence[str]
-    arrays: xr.Dataset
+    arrays: xr.Dataset = field(default_factory=xr.Dataset)
     estimate: Estimate | None = None
     ceiling: Ceiling = field(default_factory=Ceiling)
     peers: Estimate | None = None

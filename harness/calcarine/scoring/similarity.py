@@ -24,7 +24,9 @@ from calcarine.scoring.target import Target
 LEAST_STIMULI = 4
 
 
-def evaluate_similarity(metric: SimilarityMetric, names: Sequence[str], load: LayerSource, target: Target) -> Outcome:
+def evaluate_similarity(
+    metric: SimilarityMetric, names: Sequence[str], load: LayerSource, target: Target, in_full: bool
+) -> Outcome:
     n = target.recording.n_stimuli
     observed = Observed.of(metric, target)
     splits = sealed(default_splits(target.design, least_test=1), target.design.groups)
@@ -56,6 +58,11 @@ def evaluate_similarity(metric: SimilarityMetric, names: Sequence[str], load: La
         picked = torch.as_tensor(picks == index, device=target.device)
         held_out = torch.where(picked[folds][:, folds], predicted, held_out)
 
+    fold_layers = [names[index] for index in picks.diagonal()]
+    if not in_full:
+        raw = float(observed.compare(held_out, tested).mean()) if picks.min() < picks.max() else layer_raw[picks[0, 0]]
+        return Outcome(raw, layer_raw, fold_layers)
+
     estimate = observed.estimate([held_out] * len(observed.subjects), tested, target.resamples)
     ceiling, peers = target.remembered("ceiling", metric, lambda: _ceiling_and_peers(observed, tested, target))
     scored = np.flatnonzero(fold_of >= 0)
@@ -68,7 +75,6 @@ def evaluate_similarity(metric: SimilarityMetric, names: Sequence[str], load: La
             "held_out_fold": ("held_out", fold_of[scored]),
         },
     )
-    fold_layers = [names[index] for index in picks.diagonal()]
     return Outcome(estimate.mean, layer_raw, fold_layers, arrays, estimate, ceiling, peers)
 
 

@@ -6,9 +6,10 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from calcarine.data.images import Stimuli, natural_key
+from calcarine.data.images import Stimuli
 from calcarine.data.recording import Recording
 from calcarine.errors import NotApplicableError
+from calcarine.names import natural_key
 
 N_FOLDS = 10
 LEAST_FOLDS = 3

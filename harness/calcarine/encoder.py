@@ -1,0 +1,167 @@
+"""Keep the fitted mapping from a layer to the units, and predict responses to new images with it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from calcarine.api import Layers, make_cells, ready_model
+from calcarine.compute import Compute, full_precision
+from calcarine.data.images import Stimuli, default_ids, read_images
+from calcarine.data.recording import Recording
+from calcarine.data.screen import on_screen
+from calcarine.errors import DataError, ModelError, UsageError
+from calcarine.extraction.network import NetworkReader
+from calcarine.extraction.reader import Reader
+from calcarine.hashing import probes_agree
+from calcarine.layer import Layer
+from calcarine.metric import LinearMetric, Metric
+from calcarine.models.model import Preprocess
+from calcarine.progress import progress_bars
+from calcarine.results.store import FORMAT_VERSION, check_version, write_netcdf
+from calcarine.running.job import Cell, Job
+from calcarine.running.ready import ReadyModel
+from calcarine.scoring.evaluate import per_stimulus
+from calcarine.scoring.folds import Fold
+from calcarine.scoring.splits import Split
+
+
+@dataclass(frozen=True, repr=False)
+class Encoder:
+    """`mapping` holds `weights` (feature, unit) and `intercept` (unit), for the layer's raw features.
+
+    It also holds the cross-validated `score`, `raw` and `unit_raw` of the model, dataset and metric.
+    """
+
+    mapping: xr.Dataset
+    model: ReadyModel
+
+    @property
+    def layer(self) -> str:
+        return str(self.mapping.attrs["layer"])
+
+    def predict(self, images: Any) -> xr.DataArray:
+        """(image, unit), for images shown as the recording's were. A unit that was left out is NaN."""
+        network, pictures = self.model.network, read_images(images)
+        if network is None:
+            raise UsageError("Precomputed features cannot see new images. Use features @ weights + intercept.")
+        degrees = self.mapping.attrs.get("degrees")
+        stimuli = on_screen(Stimuli.survey(pictures), degrees, network.model.visual_degrees)
+        reader = self.model.reduced(NetworkReader(network, stimuli))
+        weights = torch.as_tensor(self.mapping["weights"].values)
+        if reader.layers[self.layer].width != len(weights):
+            raise ModelError(f"These images give the layer {self.layer!r} another size than those it was fitted on.")
+        rows: list[Tensor] = []
+        reader.stream([self.layer], lambda _name, _start, parts: rows.append(_flat(parts) @ weights), lambda _: None)
+        predicted = torch.cat(rows).numpy() + self.mapping["intercept"].values
+        coords = {"image": default_ids(pictures), "unit": self.mapping["unit"].values}
+        return xr.DataArray(predicted, coords, ("image", "unit"), "predicted")
+
+    def save(self, path: str | Path) -> None:
+        """Write the mapping as netCDF. The model is not in the file."""
+        write_netcdf(self.mapping, Path(path))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        model: Any,
+        *,
+        preprocess: Preprocess | str | None = None,
+        registry: str | Path | None = None,
+        device: str = "auto",
+    ) -> "Encoder":
+        """Read a saved mapping, for the model that it was fitted to. Any other model is refused."""
+        try:
+            mapping = xr.load_dataset(path, engine="netcdf4")
+            layer, sizes, probe = mapping.attrs["layer"], mapping.attrs["probe_sizes"], mapping.attrs["probe"]
+        except (OSError, KeyError) as error:
+            raise DataError(f"{path} is not a saved encoder.") from error
+        check_version(mapping.attrs["format_version"], Path(path))
+        ready = ready_model(model, [layer], preprocess, registry, Compute.choose(device))
+        same_view = ready.network and _view(ready) == mapping.attrs["view"]
+        if not (ready.network and same_view and probes_agree(ready.network.probes([sizes])[sizes], [probe])):
+            raise ModelError(f"{path} was fitted to a model with other weights, preprocessing or options.")
+        return cls(mapping, ready)
+
+    def __repr__(self) -> str:
+        return f"<Encoder: {self.model.name} {self.layer} to {self.mapping.sizes['unit']} units>"
+
+
+def fit(
+    model: Any,
+    data: Recording | str,
+    metric: Metric | str = "ridge",
+    *,
+    layers: Layers = None,
+    preprocess: Preprocess | str | None = None,
+    registry: str | Path | None = None,
+    device: str = "auto",
+    memory: str | int | None = None,
+) -> Encoder:
+    """Score as `score` does, then fit the best layer to all the stimuli."""
+    with progress_bars() as progress:
+        compute = Compute.choose(device, memory, progress)
+        cell, *other_regions = make_cells(model, data, metric, layers, preprocess, registry, compute)
+        if other_regions:
+            raise UsageError("Fit one region at a time: name it as NAME-REGION, or use recording.by_region().")
+        if not isinstance(cell.metric.metric, LinearMetric) or cell.reader.components:
+            raise UsageError("Only a linear fit can be kept: use ridge, pls or ols, and no `reduce: pca`.")
+        with Job([cell], compute) as job:
+            result = job.score(cell)
+            name = str(result["best_layer"].values)
+            weights, intercept = _fit_all(cell, cell.metric.metric, job.layers()[name])
+
+    mapping = result[["score", "raw", "scale", "unit_raw"]].assign_attrs(layer=name, format_version=FORMAT_VERSION)
+    mapping = mapping.assign(weights=(("feature", "unit"), weights), intercept=("unit", intercept))
+    if (degrees := cell.dataset.target.recording.degrees) is not None:
+        mapping.attrs["degrees"] = degrees
+    if cell.model.network:
+        sizes = next(iter(cell.model.network.probes([])))
+        mapping.attrs |= {"probe_sizes": sizes, "probe": cell.reader.layers[name].probe, "view": _view(cell.model)}
+    return Encoder(mapping, cell.model)
+
+
+def _view(model: ReadyModel) -> str:
+    """What the probes do not show."""
+    return f"{float(getattr(model.model, 'visual_degrees', 0))} degrees {model.reduction}"
+
+
+def _flat(parts: list[Tensor]) -> Tensor:
+    return torch.cat([part.flatten(1) for part in parts], dim=1).cpu().double()
+
+
+def _fit_all(cell: Cell, metric: LinearMetric, of_images: Layer) -> tuple[np.ndarray, np.ndarray]:
+    target = cell.dataset.target
+    layer, rows = per_stimulus(of_images, target), torch.as_tensor(target.recording.picture_stimulus)
+    coefficients = torch.zeros(layer.basis.shape[1], cell.dataset.description["units"], dtype=torch.float64)
+    intercept = torch.full_like(coefficients[0], torch.nan)
+    with full_precision(target.device):
+        for population in target.pooled if metric.pools_subjects else target.subjects:
+            split = Split(np.flatnonzero(population.seen), np.empty(0, int))
+            (fitted,) = metric.fit(layer, [Fold(split, target.design.groups, population.responses)])
+            coefficients[:, population.units] = fitted.coefficients.cpu()
+            intercept[population.units] = fitted.intercept.cpu()
+
+    # The cache holds inner products only, so sums over the features take one more pass.
+    mixtures = coefficients.new_ones(layer.n_stimuli, 1) / layer.n_stimuli
+    if not layer.narrow:
+        mixtures = torch.cat([mixtures, coefficients - coefficients.mean(0)], dim=1)
+    sums = _weighted_sums(cell.reader, layer.name, (mixtures / torch.bincount(rows)[:, None])[rows])
+    mean, weights = sums[:, 0], coefficients if layer.narrow else sums[:, 1:]
+    return weights.contiguous().numpy(), (intercept - mean @ weights).numpy()
+
+
+def _weighted_sums(reader: Reader, name: str, mixtures: Tensor) -> Tensor:
+    """(feature, mixture), from (image, mixture) weights."""
+    sums = mixtures.new_zeros(reader.layers[name].width, mixtures.shape[1])
+
+    def add(_name: str, start: int, parts: list[Tensor]) -> None:
+        sums.addmm_(_flat(parts).T, mixtures[start : start + len(parts[0])])
+
+    reader.stream([name], add, lambda _: None)
+    return sums

@@ -1,0 +1,119 @@
+"""The study contract: an analysis gets a context and returns arrays and figures, which the harness stores."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+from calcarine.compute import Compute
+from calcarine.disk import replacing
+from calcarine.errors import UnavailableError, UsageError
+from calcarine.extraction.extract import extracted
+from calcarine.layer import Layer
+from calcarine.models.loading import load_model
+from calcarine.options import bind_options
+from calcarine.progress import progress_bars
+from calcarine.registry import Choice, Registry
+from calcarine.results.store import FORMAT_VERSION, write_netcdf
+from calcarine.running.job import library_versions
+from calcarine.running.ready import ReadyDataset, ReadyMetric, ReadyModel, describe, load_recording, ready_regions
+from calcarine.scoring.evaluate import per_stimulus
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`figures` maps a file's stem to a matplotlib figure and its caption."""
+
+    title: str
+    summary: str
+    data: xr.Dataset
+    figures: Mapping[str, tuple["Figure", str]] = field(default_factory=dict)
+
+
+class StudyContext:
+    """The chosen models, datasets and metrics, loaded when first used. `notes` join the study's summary."""
+
+    def __init__(self, selection: dict[str, list[Choice]], compute: Compute) -> None:
+        self.selection, self.compute = selection, compute
+        self.notes: list[str] = []
+
+    @cached_property
+    def datasets(self) -> list[ReadyDataset]:
+        loaded = []
+        for choice in self.selection["datasets"]:
+            with self._skipping(choice):
+                loaded += ready_regions(choice.name, load_recording(choice), describe(choice), self.compute)
+        return loaded
+
+    @cached_property
+    def metrics(self) -> list[ReadyMetric]:
+        return [ReadyMetric.load(choice) for choice in self.selection["metrics"]]
+
+    def models(self) -> Iterator[ReadyModel]:
+        """One at a time, so that their weights are not all held at once."""
+        for choice in self.selection["models"]:
+            with self._skipping(choice):
+                yield ReadyModel(choice.name, load_model(choice), describe(choice), self.compute)
+
+    def layers(self, model: ReadyModel, dataset: ReadyDataset) -> dict[str, Layer]:
+        """From the cache that runs use."""
+        reader = model.reader(dataset)
+        names = model.layer_names(reader, dataset)
+        with extracted(reader, names, False, self.compute, f"{model.name} on {dataset.name}") as layers:
+            return {name: per_stimulus(layers[name], dataset.target) for name in names}
+
+    @contextmanager
+    def _skipping(self, choice: Choice) -> Iterator[None]:
+        try:
+            yield
+        except UnavailableError:
+            self.notes.append(f"{choice.name} was unavailable.")
+
+
+def run_study(
+    name: str,
+    suite: str | None = None,
+    *,
+    models: Sequence[str] = (),
+    datasets: Sequence[str] = (),
+    metrics: Sequence[str] = (),
+    options: Mapping[str, Any] | None = None,
+    out: str | Path = "results",
+    registry: str | Path | None = None,
+    device: str = "auto",
+    memory: str | int | None = None,
+) -> xr.Dataset:
+    """Run a study, write `study.nc` and its figures into `out/studies/NAME`, and return the former."""
+    known = Registry(registry)
+    choice = replace(known.choose("studies", name), options=dict(options or {}))
+    selection = known.select(suite, models=models, datasets=datasets, metrics=metrics)
+    with progress_bars() as progress:
+        context = StudyContext(selection, Compute.choose(device, memory, progress))
+        # A study's first parameter is the context, as a family's is its argument.
+        bound = bind_options(replace(choice, argument=""))[0]
+        findings = choice.spec.loader(context, **bound)
+    if not isinstance(findings, Findings):
+        raise UsageError(f"The study {name} returned {type(findings).__name__}, not calcarine.Findings.")
+
+    folder = Path(out) / "studies" / name
+    for stem, (figure, _) in findings.figures.items():
+        with replacing(folder / f"{stem}.png") as scratch:
+            figure.savefig(scratch, format="png", dpi=200, metadata={"Software": None})
+    data = findings.data.assign_attrs(
+        format_version=FORMAT_VERSION,
+        title=findings.title,
+        summary=" ".join([findings.summary, *dict.fromkeys(context.notes)]),
+        figures=json.dumps({f"{stem}.png": caption for stem, (_, caption) in findings.figures.items()}),
+        definition=describe(choice, bound)["definition"],
+        versions=library_versions(),
+    )
+    write_netcdf(data, folder / "study.nc")
+    return data

@@ -1,0 +1,215 @@
+"""Built-in models, checkpoints, reductions and kept fits."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge as ReferenceRidge
+
+import calcarine
+from calcarine import Model, ModelError
+from calcarine.compute import Compute
+from calcarine.extraction.network import Network
+from calcarine.models.checkpoints import load_checkpoint
+from calcarine.models.loading import load_model
+from calcarine.registry import Registry
+from calcarine_plugins.metrics.ridge import Ridge
+from calcarine_plugins.models.training import training_of
+from support import DIMS, linear_problem, random_images, small_net, to_tensor
+
+
+def load(entry):
+    Path("registry.yaml").write_text(f"models: {{m: {entry}}}")
+    return load_model(Registry().choose("models", "m"))
+
+
+@pytest.mark.parametrize(
+    ("use", "first", "last", "count"),
+    [
+        ("timm:resnet18", "layer1.0", "global_pool", 9),
+        ("timm:vit_tiny_patch16_224", "blocks.0", "blocks.11", 8),
+        ("timm:convnext_atto", "stages.0.blocks.0", "head.global_pool", 9),
+        ("timm:swin_tiny_patch4_window7_224", "layers.0.blocks.0", "head.global_pool", 9),
+        ("torchvision:alexnet", "features.2", "avgpool", 4),
+        ("torchvision:mobilenet_v3_small", "features.1", "avgpool", 9),
+    ],
+)
+def test_default_layers_span_the_depth(use, first, last, count):
+    network = Network(load(f"{{use: '{use}', weights: untrained}}"), Compute.choose("cpu"))
+    layers = list(network.trace(((32, 32),) * 3).layers)
+    assert (layers[0], layers[-1], len(layers)) == (first, last, count)
+
+
+def test_untrained_weights_follow_their_seed_and_leave_the_callers_random_state():
+    state = torch.get_rng_state()
+    models = [load(f"{{use: 'timm:test_resnet', weights: untrained, seed: {seed}}}") for seed in (0, 0, 1)]
+    first, again, other = (next(model.module.parameters()) for model in models)
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(state, torch.get_rng_state())
+    assert models[0].objective == "untrained"
+
+
+def test_trained_weights_are_timms_and_say_how_they_were_trained():
+    import timm
+
+    expected = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    model = load("resnet18")
+    torch.testing.assert_close(model.module.state_dict(), expected.state_dict())
+    assert (model.training, model.objective) == ("ImageNet-1k", "supervised")
+    assert training_of("vit_small_patch16_224", "dino", False) == ("", "self-supervised")
+
+
+@pytest.mark.parametrize(
+    ("use", "hint"),
+    [("timm:resnet1", "resnet1[48]"), ("timm:resnet18.a1_in1", "a1_in1k"), ("torchvision:alexnt", "'alexnet'")],
+)
+def test_a_mistyped_id_gets_close_matches(use, hint):
+    with pytest.raises(calcarine.CalcarineError, match=f"Did you mean.*{hint}"):
+        load(f"'{use}'")
+
+
+def test_gabor_channels_prefer_their_own_orientation():
+    stripes = np.tile(128 + 100 * np.sin(np.arange(128) * np.pi / 2), (128, 1)).astype(np.uint8)
+    energy = calcarine.features("gabor", [stripes, stripes.T])["energy"].reshape(2, 32, -1).mean(2)
+    assert list(energy.argmax(1)) == [0, 4]
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: prefixed("module.", state),
+        lambda state: prefixed("_orig_mod.module.", state),
+        lambda state: {"epoch": 3, "args": Namespace(rate=0.1), "model": state, "optimizer": {"state": {0: {}}}},
+        lambda state: {"state_dict": prefixed("net.", state) | {"loss.weight": torch.ones(2)}},
+    ],
+)
+def test_checkpoints_as_people_save_them(wrap):
+    saved, module = small_net(1).state_dict(), small_net(2)
+    torch.save(wrap(saved), "last.pt")
+    load_checkpoint(module, Path("last.pt"))
+    torch.testing.assert_close(module.state_dict(), saved)
+
+
+def test_a_safetensors_checkpoint_through_the_registry():
+    saved = load("{use: 'timm:test_resnet', weights: untrained, seed: 5, arguments: {num_classes: 3}}").module
+    save_file(saved.state_dict(), "last.safetensors")
+    loaded = load("{use: 'timm:test_resnet', weights: last.safetensors, arguments: {num_classes: 3}}")
+    torch.testing.assert_close(loaded.module.state_dict(), saved.state_dict())
+    with pytest.raises(ModelError, match=r"fc.weight has shape \(3, "):
+        load("{use: 'timm:test_resnet', weights: last.safetensors}")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda state: {name: at for name, at in state.items() if name != "2.bias"}, "2.bias is missing"),
+        (lambda state: state | {"9.weight": torch.ones(1)}, "9.weight is not in the model"),
+        (lambda state: {"model": state, "ema": state}, "'model' and 'ema'"),
+        (lambda state: small_net(), "could run code"),
+        (lambda state: [1, 2], "no state dict"),
+    ],
+)
+def test_weights_that_do_not_fit_are_an_error_and_load_nothing(content, message):
+    module = small_net(2)
+    torch.save(content(dict(small_net(1).state_dict())), "last.pt")
+    with pytest.raises(ModelError, match=message):
+        load_checkpoint(module, Path("last.pt"))
+    torch.testing.assert_close(module.state_dict(), small_net(2).state_dict())
+
+
+def test_a_key_chooses_between_two_sets_of_weights():
+    module = small_net(0)
+    torch.save({"model": small_net(1).state_dict(), "ema": small_net(2).state_dict()}, "last.pt")
+    load_checkpoint(module, Path("last.pt"), "ema")
+    torch.testing.assert_close(module.state_dict(), small_net(2).state_dict())
+
+
+def test_a_layer_fixed_for_a_region_is_used_there_only():
+    recording = linear_problem(regions=["V4"] * 4 + ["IT"] * 4)[1]
+    model = Model(small_net(), layers=["0", "1"], region_layers={"it": "3"}, preprocess=to_tensor)
+    scored = calcarine.score(model, recording, "ridge")["layer_raw"].notnull()
+    assert scored.sel(layer=["0", "1", "3"]).values.tolist() == [[True, True, False], [False, False, True]]
+
+
+def test_reductions_equal_reducing_the_features_by_hand():
+    recording, module = linear_problem()[1], small_net()
+    whole = calcarine.features(module, recording.pictures, layers="1", preprocess=to_tensor)["1"].astype(float)
+    by_hand = {"avgpool": whole.reshape(100, 4, -1).mean(2), "pca": PCA(10, svd_solver="full").fit_transform(whole)}
+    for method, reduced in by_hand.items():
+        model = Model(module, layers=["1"], preprocess=to_tensor, reduce=method, reduce_to=10)
+        result = calcarine.score(model, recording, "ridge")
+        np.testing.assert_allclose(
+            result["predicted"], calcarine.score(reduced, recording, "ridge").predicted, atol=1e-4
+        )
+        assert result.attrs["reduce"].startswith(method)
+
+
+def test_a_random_projection_nearly_keeps_the_score():
+    x, recording = linear_problem()
+    wide = {"wide": x @ np.random.RandomState(1).randn(12, 5000)}
+    exact, reduced = (
+        float(calcarine.score(calcarine.Precomputed(lambda *_: wide, reduce=method), recording, "cka")["raw"])
+        for method in (None, "random")
+    )
+    assert 0 < abs(exact - reduced) < 0.02
+
+
+def test_a_job_that_cannot_fit_is_refused_with_the_reduction_that_would():
+    recording, seen = linear_problem(2000)[1], []
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 64, 1))
+    module.register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0])))
+    with pytest.raises(calcarine.CalcarineError, match=r"`reduce: avgpool`.*`reduce_to: 1024`"):
+        calcarine.score(Model(module, preprocess=to_tensor, layers=["0"]), recording, "ridge", memory="150MB")
+    assert sum(seen) == 5
+    pooled = Model(module, preprocess=to_tensor, layers=["0"], reduce="avgpool")
+    assert np.isfinite(calcarine.score(pooled, recording, "ridge", memory="150MB")["score"])
+
+
+def test_spilling_to_disk_and_several_passes_give_the_same_scores(monkeypatch):
+    recording, module, seen = linear_problem(50)[1], small_net(), []
+    module.register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0])))
+
+    def score(home):
+        monkeypatch.setenv("CALCARINE_HOME", home)
+        seen.clear()
+        return calcarine.score(module, recording, layers=["0", "1"], preprocess=to_tensor)["layer_raw"], sum(seen) // 50
+
+    expected, _ = score("in-memory")
+    monkeypatch.setattr("calcarine.extraction.plan.ACTIVATION_SHARE", 0)
+    monkeypatch.setattr("calcarine.extraction.gram.BLOCK_COLUMNS", 50)
+    monkeypatch.setattr("calcarine.extraction.activations.SPILL_READ_BYTES", 20_000)
+    for free, passes in ((10**9, 1), (100_000, 2)):
+        monkeypatch.setattr("shutil.disk_usage", lambda _, free=free: Namespace(free=free))
+        found, count = score(f"free-{free}")
+        np.testing.assert_allclose(found, expected, atol=1e-9)
+        assert count == passes
+
+
+@pytest.mark.parametrize("layer", ["1", "3"], ids=["wide", "narrow"])
+@pytest.mark.parametrize("images_each", [1, 2])
+def test_a_kept_fit_predicts_new_images_as_scikit_learn_does(layer, images_each):
+    module, new, images = small_net(), random_images(5, seed=9), random_images(60 * images_each)
+    responses = linear_problem(60)[1].responses
+    responses[:, :, 0] = np.nan
+    recording = calcarine.Recording.from_arrays(images, responses, DIMS, conditions=[*range(60)] * images_each)
+    encoder = calcarine.fit(module, recording, Ridge(penalties=[0.5]), layers=layer, preprocess=to_tensor)
+
+    x, x_new = (calcarine.features(module, at, layers=layer, preprocess=to_tensor)[layer] for at in (images, new))
+    reference = ReferenceRidge(0.5).fit(x.astype(float).reshape(images_each, 60, -1).mean(0), responses.mean(1)[:, 1:])
+    predicted = encoder.predict(new)
+    np.testing.assert_allclose(predicted[:, 1:], reference.predict(x_new), atol=1e-5)
+    assert predicted[:, 0].isnull().all()
+
+    encoder.save("fit.nc")
+    np.testing.assert_allclose(calcarine.Encoder.load("fit.nc", module, preprocess=to_tensor).predict(new), predicted)
+    with pytest.raises(ModelError, match="other weights"):
+        calcarine.Encoder.load("fit.nc", small_net(1), preprocess=to_tensor)
