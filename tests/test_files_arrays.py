@@ -89,6 +89,22 @@ def test_a_matlab_struct_with_numbered_ids_and_equal_axes(kind):
     assert_array_equal(load(images="numbered", responses=name, dims=DIMS, variable="data.spikes").responses, cube)
 
 
+def test_numbers_that_could_reorder_the_rows_are_not_passed_over():
+    with pytest.raises(DataError, match="'order' may name the stimuli"):
+        load(responses=save("npz", spikes=SPIKES, order=SHUFFLE), variable="spikes", dims=DIMS)
+
+
+def test_a_row_per_trial_becomes_repeats():
+    trials = SPIKES[SHUFFLE].transpose(1, 0, 2).reshape(-1, 4)[:-1]
+    name = save("mat-5", spikes=trials, image=(SHUFFLED_IDS * 3)[:-1], category=np.tile(SHUFFLE % 5, 3)[:-1])
+    with pytest.raises(DataError, match="call that axis 'presentation'"):
+        load(responses=name)
+    data, expected = load(responses=name, dims=["presentation", "unit"]), SPIKES.copy()
+    expected[SHUFFLE[-1], -1] = np.nan
+    assert_array_equal(data.responses, expected)
+    assert data.categories.tolist() == [str(row % 5) for row in range(N)]
+
+
 def test_matlab_strings_are_refused_since_they_may_be_the_ids():
     save_v73("data.mat", spikes=SPIKES, names=np.arange(6))
     with h5py.File("data.mat", "r+") as file:
@@ -110,14 +126,16 @@ def test_netcdf_names_its_own_axes_and_labels(file_format):
         load(responses="data.nc", dims=DIMS)
 
 
-def test_what_was_never_written_to_netcdf_is_missing():
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_what_was_never_written_to_netcdf_is_missing(dtype):
+    counts = (10 * SPIKES[:, :2]).round()
     with netCDF4.Dataset("data.nc", "w") as file:
         for dim, size in zip(DIMS, SPIKES.shape, strict=True):
             file.createDimension(dim, size)
-        file.createVariable("spikes", "f4", DIMS)[:, :2] = SPIKES[:, :2]
+        file.createVariable("spikes", dtype, DIMS)[:, :2] = counts
     responses = load(responses="data.nc").responses
     assert np.isnan(responses[:, 2]).all()
-    assert_allclose(responses[:, :2], SPIKES[:, :2], rtol=1e-6)
+    assert_array_equal(responses[:, :2], counts)
 
 
 @pytest.mark.parametrize("kind", KINDS)

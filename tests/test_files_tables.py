@@ -94,6 +94,12 @@ def test_ids_that_look_like_numbers_or_gaps_stay_text():
     assert_array_equal(data.responses, SPIKES)
 
 
+def test_accents_and_spaces_that_look_alike_are_alike():
+    save_images(["cafe\u0301 1", "b"], "accents")
+    data = load(images="accents", responses=write("image,repeat,u1\ncaf\xe9 1,1,5\ncafe\u0301\xa01,2,6\n"))
+    assert data.responses[1].ravel().tolist() == [5, 6]
+
+
 def test_subjects_that_number_their_units_alike_stay_apart():
     both = pd.concat([long_table().assign(monkey="A"), long_table(-SPIKES).assign(monkey="B")])
     data = load(responses=write(both.to_csv(index=False)))
@@ -170,7 +176,11 @@ def test_numbers_that_could_be_thousands_need_a_stated_mark():
         ("responses", "stimulus,ch,rate\nim1,1,2", "no unit column"),
         ("responses", "stimulus,subject,u1\nim1,1,2", "cannot give its subject"),
         ("responses", "stimulus,unit,rate,group\nim1,a,1,x\nim1,b,1,y", "line 3.*another group"),
+        ("responses", "stimulus,unit,rate,animal\nim1,a,1,yes\nim2,a,1,no", "'animal' has one value per stimulus"),
+        ("responses", "stimulus,u1,note\nim1,1,fine", "column 'note'.*`ignore`"),
         ("responses", "stimulus,u1\n", "no rows"),
+        ("stimuli", "id,group\nim1,Cat\nim2,cat", "line 3.*'cat' and 'Cat' differ only"),
+        ("stimuli", "id,split\n" + "\n".join(f"{name},val" for name in IDS), "split holds"),
         ("responses", "", "empty"),
         ("stimuli", "id,file\na,im1\na,im2", "lines 2 and 3 both have the stimulus 'a'"),
         ("stimuli", "id,file\na,im77.png", "no image 'im77.png'"),

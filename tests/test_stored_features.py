@@ -88,7 +88,7 @@ def test_a_rewritten_file_is_scored_again():
         ({"fc": FEATURES, "ids": ["im1"] * N}, "'im1' has more than one row"),
         ({"fc": FEATURES, "ids": IDS[1:]}, "47 stimulus labels"),
         ({"fc": FEATURES, "shown": IDS}, "'shown' may name the stimuli"),
-        ({"fc": FEATURES, "index": ORDER}, "'index' may number the images"),
+        ({"fc": FEATURES, "index": ORDER}, "'index' may name the stimuli"),
         ({"fc": FEATURES, "ids": IDS.astype(object)}, "pickled"),
         ({"ids": IDS}, "no array of numbers"),
     ],

@@ -10,6 +10,7 @@ from calcarine.data.axes import as_texts, check_dims, evident_dims
 from calcarine.data.roles import STIMULUS_LABELS, UNIT_LABELS, has_role, listed
 from calcarine.errors import DataError, suggest
 
+PRESENTATION = "presentation"
 # The axis that each kind of label runs along.
 LABEL_AXES = {"stimulus": "stimulus", "unit": "unit", "time": "time"}
 LABEL_AXES |= dict.fromkeys(STIMULUS_LABELS, "stimulus") | dict.fromkeys(UNIT_LABELS, "unit")
@@ -22,6 +23,7 @@ class Labelled:
     values: Any
     dims: tuple[str, ...]
     labels: dict[str, Any] = field(default_factory=dict)
+    has_presentations: bool = False  # the stimulus axis has a row per trial, so its ids recur
 
     def read(self) -> Any:
         return self.values[(slice(None),) * len(self.dims)]
@@ -49,10 +51,16 @@ class Annotated:
         if dims is None and not own:
             name = self._name_of("stimulus", None)
             dims = evident_dims(shape, n_stimuli if name is None else len(self.vectors[name].values))
-        dims = check_dims(own if dims is None else dims, shape)
+        dims = list(own if dims is None else dims)
+        has_presentations = PRESENTATION in dims
+        own, dims = ([("stimulus" if dim == PRESENTATION else dim) for dim in names] for names in (own, dims))
+        checked = check_dims(dims, shape)
         if any(given != named and named in dims for given, named in zip(dims, own, strict=False)):
-            raise DataError(f"dims {list(dims)} contradicts the responses' own axes, {list(self.axis_names or ())}.")
-        return Labelled(self.values, dims, self.labels(dims))
+            raise DataError(f"dims {dims} contradicts the responses' own axes, {list(self.axis_names or ())}.")
+        labels = self.labels(checked)
+        if has_presentations and ("repeat" in dims or "stimulus" not in labels):
+            raise DataError("A presentation axis needs the stimulus id of each row, and takes the place of repeat.")
+        return Labelled(self.values, checked, labels, has_presentations)
 
     def as_rdms(self) -> Labelled:
         """The axis of subjects is called "unit", and that of an RDM's columns "other"."""
@@ -114,7 +122,7 @@ class Annotated:
         """Rows go by position only where nothing suggests that they have an order of their own."""
         for name, vector in self.vectors.items():
             fits = name not in claimed and _along(vector, axis) and len(vector.values) == self.values.shape[axis]
-            if fits and vector.values.dtype.kind in "OSU" and len(set(as_texts(vector.values))) == len(vector.values):
+            if fits and _could_be_ids(vector.values):
                 raise DataError(
                     f"{name!r} may name the stimuli. If it does, call it stimulus_id or set `labels: {{stimulus: "
                     f"{name}}}`. If not, leave it out or set `labels: {{stimulus: null}}`."
@@ -124,6 +132,17 @@ class Annotated:
 def last_name(name: str) -> str:
     """The name of a variable without the structs or groups that hold it."""
     return name.replace("/", ".").rpartition(".")[2]
+
+
+def _could_be_ids(values: np.ndarray) -> bool:
+    """Distinct text, or distinct whole numbers that are out of order."""
+    if values.dtype.kind in "iuf":
+        return bool((values == values.round()).all() and (values[1:] < values[:-1]).any()) and _are_distinct(values)
+    return values.dtype.kind in "OSU" and _are_distinct(values)
+
+
+def _are_distinct(values: np.ndarray) -> bool:
+    return len(set(as_texts(values))) == len(values)
 
 
 def _along(vector: Vector, axis: int | None) -> bool:

@@ -1,6 +1,5 @@
 """Find the stimulus or image that a label names."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from posixpath import splitext
 import numpy as np
 
 from calcarine.data.images import Picture
-from calcarine.data.roles import listed
+from calcarine.data.roles import listed, tidy
 from calcarine.errors import DataError, suggest
 
 
@@ -24,8 +23,8 @@ def first_repeated(labels: Iterable[str]) -> str | None:
 
 
 def _tails(path: str) -> list[str]:
-    """a/b/c, b/c and c. Windows writes backslashes, and macOS stores accents apart from their letters."""
-    parts = [part for part in unicodedata.normalize("NFC", path).replace("\\", "/").split("/") if part != "."]
+    """a/b/c, b/c and c. Windows writes backslashes."""
+    parts = [part for part in tidy(path).replace("\\", "/").split("/") if part != "."]
     return ["/".join(parts[start:]) for start in range(len(parts))] or [""]
 
 

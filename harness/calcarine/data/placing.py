@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from calcarine.data.axes import arrange_rdms, arrange_responses, as_texts, check_size
 from calcarine.data.labelled import Labelled
-from calcarine.data.matching import Roster
+from calcarine.data.matching import Roster, first_repeated
 from calcarine.data.roles import STIMULUS_LABELS
 from calcarine.data.window import window_mean
 from calcarine.errors import DataError
@@ -16,7 +17,18 @@ from calcarine.errors import DataError
 def stimulus_rows(given: Labelled, stimuli: Roster, what: str) -> np.ndarray | None:
     """The stimulus of each row, or None where the rows have no ids."""
     ids = given.labels.get("stimulus")
-    return None if ids is None else stimuli.rows(as_texts(ids), what)
+    if ids is None:
+        return None
+    ids = as_texts(ids)
+    if given.has_presentations:
+        distinct, inverse = np.unique(ids, return_inverse=True)
+        return stimuli.rows(distinct.tolist(), what)[inverse]
+    if ids != stimuli.ids and (twice := first_repeated(ids)):
+        raise DataError(
+            f"{what} have several rows for the stimulus {twice!r}. "
+            "If an array has a row per trial, call that axis 'presentation' in dims."
+        )
+    return stimuli.rows(ids, what)
 
 
 def placed_responses(
@@ -35,8 +47,10 @@ def placed_responses(
     if rows is None:
         return arrange_responses(values, dims, n_stimuli)
     values = arrange_responses(values, dims, len(rows))
-    placed = _all_missing((n_stimuli, *values.shape[1:]), "The responses to all the images")
-    placed[rows] = values
+    earlier = pd.Series(rows).groupby(rows).cumcount().to_numpy()  # presentations of the same stimulus
+    shape = (n_stimuli, int(earlier.max()) + values.shape[1], values.shape[2])
+    placed = _all_missing(shape, "The responses to all the images")
+    placed[rows[:, None], earlier[:, None] + np.arange(values.shape[1])] = values
     return placed
 
 
@@ -66,7 +80,12 @@ def carried_labels(given: Labelled, rows: np.ndarray | None, stimuli: Roster) ->
             f"The stimulus {stimuli.ids[absent[0]]!r} has no responses, and so no {next(iter(carried))}. "
             "Give only the images that were shown."
         )
-    return {role: values[np.argsort(rows)] for role, values in carried.items()}
+    first = np.unique(rows, return_index=True)[1]
+    for role, values in carried.items():
+        texts = np.array(as_texts(values))
+        if (differs := texts != texts[first][rows]).any():
+            raise DataError(f"The rows of the stimulus {stimuli.ids[rows[differs.argmax()]]!r} differ in their {role}.")
+    return {role: values[first] for role, values in carried.items()}
 
 
 def _all_missing(shape: tuple[int, ...], what: str) -> np.ndarray:

@@ -59,6 +59,7 @@ class Recording:
         images: a folder, a zip, or a sequence of paths, PIL images or arrays.
         responses, dims: an array whose axes `dims` names from "stimulus", "repeat", "unit" and "time". Its rows
             are in the order of the images, unless it is a DataArray or DataFrame with ids: those are matched.
+            A DataArray with a row per trial has the axis "presentation" in place of "stimulus" and "repeat".
         times, window: each bin's time, and (start, stop). The bins with start <= time < stop are averaged.
         rdms: dissimilarities in place of responses, square or condensed, one per subject.
         stimulus_ids: one per image; by default, its file's name. Ids that name a folder's files pick and order them.

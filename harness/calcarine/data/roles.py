@@ -1,6 +1,7 @@
 """The names under which columns, variables and coordinates are recognised."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from itertools import product
 
@@ -31,6 +32,11 @@ UNIT_LABELS = ("region", "subject")
 def plain(name: object) -> str:
     """A name without its letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+def tidy(text: str) -> str:
+    """Spell alike what looks alike: macOS stores accents apart from their letters, and pasted spaces may not break."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def has_role(name: object, role: str) -> bool:

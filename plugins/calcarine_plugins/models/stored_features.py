@@ -19,6 +19,7 @@ from calcarine_plugins.datasets.files.formats import naming, open_variables
 from calcarine_plugins.datasets.files.variable import Variable
 
 Source = Path | Annotated[dict[str, Path], Field(min_length=1)]
+ID_ROLES = ("stimulus", "id", "file")
 Order = Literal["natural", "dataset"] | None
 
 
@@ -75,8 +76,6 @@ def _read_layers(path: Path, labels: Labels, order: Order, recording: Recording)
             axis = _image_axis(array, variables, labels)
             dims = ["stimulus" if at == axis else "feature" for at in range(len(array.shape))]
             ids = annotate(array, variables, labels).labels(dims).get("stimulus")
-            if ids is None and "stimulus" not in labels and (lists := [at.name for at in arrays if at.is_vector]):
-                _refuse_numbered_ids(lists, array)
             rows = _rows_in_order(array, axis, order, recording) if ids is None else _rows_by_id(ids, recording)
             values = np.moveaxis(array.read(), axis, 0)
             name = "features" if path.suffix.lower() == ".npy" else array.name
@@ -86,20 +85,12 @@ def _read_layers(path: Path, labels: Labels, order: Order, recording: Recording)
     return layers
 
 
-def _refuse_numbered_ids(lists: list[str], array: Variable) -> None:
-    if lists != [array.name]:
-        raise DataError(
-            f"{lists[0]!r} may number the images. Set `labels: {{stimulus: {lists[0]}}}` if it does, "
-            "and `labels: {stimulus: null}` if not."
-        )
-
-
 def _image_axis(array: Variable, variables: Mapping[str, Variable], labels: Labels) -> int:
     """The axis that is named after stimuli or holds their ids. In a file without names, the first."""
     id_axes = {
         at.axis_names[0]
         for name, at in variables.items()
-        if at.axis_names and (name == labels.get("stimulus") or has_role(name, "stimulus") or has_role(name, "file"))
+        if at.axis_names and (name == labels.get("stimulus") or any(has_role(name, role) for role in ID_ROLES))
     }
     return next(
         (axis for axis, dim in enumerate(array.axis_names or ()) if dim in id_axes or has_role(dim, "stimulus")), 0

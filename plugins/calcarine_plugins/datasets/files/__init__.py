@@ -74,7 +74,7 @@ def load(
             own_ids = given.labels.get("unit", given.labels.get("subject") if rdms else None)
             arguments |= unit_arguments(Table(units, options), own_ids, is_rdms=bool(rdms))
         options.check_all_found()
-        with naming(path):
+        with naming(path, stimuli, units):
             return Recording.from_arrays(
                 **arguments,
                 responses=None if rdms else given,

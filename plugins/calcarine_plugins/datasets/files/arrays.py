@@ -50,7 +50,7 @@ def annotate(array: Variable, variables: Mapping[str, Variable], labels: Labels)
             continue
         if array.axis_names is None:
             is_note = variable.size == 1 and 1 not in array.shape and name not in labels.values()
-            if not is_note and (variable.kind == "text" or is_label(variable, labels)):
+            if not is_note and (variable.size in array.shape or variable.kind == "text" or is_label(variable, labels)):
                 vectors[name] = Vector(variable.read().ravel())
         elif variable.axis_names and len(variable.shape) == 1 and variable.axis_names[0] in array.axis_names:
             vectors[name] = Vector(variable.read(), array.axis_names.index(variable.axis_names[0]))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import h5py
 import netCDF4
@@ -21,14 +21,14 @@ PICKLED = "holds pickled Python objects, which are never loaded. Save numbers as
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Put the file's name before any error that lacks it."""
+def naming(path: Path, *others: Path | None) -> Iterator[None]:
+    """Put the files' names before any error that lacks them."""
     try:
         yield
     except DataError as error:
         if str(path) in str(error):
             raise
-        raise DataError(f"{path}: {error}") from error
+        raise DataError(f"{' with '.join(str(at) for at in (path, *others) if at)}: {error}") from error
 
 
 @contextmanager
@@ -103,12 +103,14 @@ def _mat(path: Path, files: ExitStack) -> Iterator[Variable]:
 
 
 def _netcdf(path: Path, files: ExitStack) -> Iterator[Variable]:
-    raw = files.enter_context(xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False))
+    undecoded: dict[str, Any] = {"decode_times": False, "decode_timedelta": False}
+    raw = files.enter_context(xr.open_dataset(path, engine="netcdf4", mask_and_scale=False, cache=False, **undecoded))
     for variable in raw.data_vars.values():
-        if variable.dtype.kind == "f" and "missing_value" not in variable.attrs:
-            # What was never written holds 9.97e36, which xarray masks only when the file says so.
-            variable.attrs.setdefault("_FillValue", variable.dtype.type(netCDF4.default_fillvals["f8"]))
-    dataset = xr.decode_cf(raw, decode_times=False, decode_timedelta=False)
+        # What was never written holds a default such as 9.97e36, which xarray masks only when the file names it.
+        fill = netCDF4.default_fillvals.get(variable.dtype.str[1:])
+        if fill and variable.ndim > 1 and variable.dtype.itemsize > 1 and "missing_value" not in variable.attrs:
+            variable.attrs.setdefault("_FillValue", variable.dtype.type(fill))
+    dataset = xr.decode_cf(raw, concat_characters=False, **undecoded)
     for name, array in dataset.variables.items():
         yield Variable.of(str(name), array, tuple(map(str, array.dims)))
 

@@ -13,7 +13,9 @@ _SEPARATOR = "\0"
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
 
 
-def parse_numbers(cells: list[str], decimal: str | None, delimiter: str, place: Callable[[int], str]) -> np.ndarray:
+def parse_numbers(
+    cells: list[str], decimal: str | None, delimiter: str, place: Callable[[int], str], advice: str
+) -> np.ndarray:
     """Missing values are NaN. `place` says where a cell is, for an error."""
     if not cells:
         return np.empty(0)
@@ -30,7 +32,7 @@ def parse_numbers(cells: list[str], decimal: str | None, delimiter: str, place: 
     numbers = np.fromiter(map(_number, numerals), float, len(cells))
     if (wrong := np.isinf(numbers)).any():
         at = int(wrong.argmax())
-        raise DataError(f"{place(at)}: {cells[at]!r:.60} is not a finite number. Leave a missing value empty.")
+        raise DataError(f"{place(at)}: {cells[at]!r:.60} is not a finite number. Leave a missing value empty.{advice}")
     return numbers
 
 

@@ -25,7 +25,7 @@ def pivot(table: Table, keys: dict[str, int], values: np.ndarray, across: str | 
     if "repeat" in keys:
         axes["repeat"] = _repeats(table.column(keys["repeat"]), axes.get("stimulus"))
     if "unit" in keys:
-        axes["unit"] = _units(table, table.column(keys["unit"]))
+        axes["unit"] = _units(table, table.column(keys["unit"]), axes.get("stimulus"))
         labels |= table.labels(UNIT_LABELS, axes["unit"].codes, "unit")
     if "time" in keys:
         axes["time"] = _times(table, keys["time"])
@@ -52,15 +52,24 @@ def _repeats(repeat: Column, stimulus: Column | None) -> Column:
     return Column(np.arange(ranks.max() + 1), ranks[pair_of_row])
 
 
-def _units(table: Table, unit: Column) -> Column:
+def _units(table: Table, unit: Column, stimulus: Column | None) -> Column:
     """Subjects and regions often number their units from 1 each. Such units become `subject/unit`."""
     for role in ("subject", "region"):
         if (at := table.find(role)) is not None:
             owner, count = table.column(at), len(unit.names)
             pairs, codes = np.unique(owner.codes * count + unit.codes, return_inverse=True)
             if len(pairs) > count:
+                if stimulus and role not in table.options.columns and _is_constant_within(stimulus, owner):
+                    raise DataError(
+                        f"{table.path}: the column {table.header[at]!r} has one value per stimulus, and may describe "
+                        f"the images. List it under `ignore`, or set `columns: {{{role}: {table.header[at]}}}`."
+                    )
                 unit = Column(owner.names[pairs // count] + "/" + unit.names[pairs % count], codes)
     return unit
+
+
+def _is_constant_within(outer: Column, inner: Column) -> bool:
+    return len(np.unique(outer.codes * len(inner.names) + inner.codes)) == len(outer.names)
 
 
 def _times(table: Table, at: int) -> Column:

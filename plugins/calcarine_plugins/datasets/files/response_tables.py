@@ -39,7 +39,8 @@ def table_responses(table: Table, dims: Sequence[str] | None) -> Labelled:
             "" if keys else ". Without one, set `dims: [stimulus, unit]`, and `header: false` if it has only numbers",
         )
     columns = _value_columns(table, keys, across)
-    names, values = [table.header[at] for at in columns], table.numbers(columns)
+    names = [table.header[at] for at in columns]
+    values = table.numbers(columns, f" A column that is not a {across} goes under `ignore`.")
     if keys:
         return pivot(table, keys, values, across, names)
     if any(table.find(role) is not None for role in (*STIMULUS_LABELS, *UNIT_LABELS)):
@@ -50,15 +51,16 @@ def table_responses(table: Table, dims: Sequence[str] | None) -> Labelled:
 def table_rdm(table: Table) -> Labelled:
     """Stimulus ids are in the header, and in the first column if there is one more column than rows."""
     columns, rows = list(table.header), None
-    if len(columns) == len(table.frame) + 1:
+    if len(columns) == len(table.frame) + 1 or not table.header[columns[0]]:
         rows = table.column(columns.pop(0)).texts
     if len(columns) != len(table.frame):
         raise DataError(
-            f"{table.path} has {len(table.frame)} rows and {len(columns)} columns, but an RDM is square. "
-            "If it has only numbers, set `header: false`."
+            f"{table.path} has {len(table.frame)} rows and {len(columns)} columns of values, but an RDM is square. "
+            "List other columns under `ignore`, or set `header: false` if it has only numbers."
         )
     names = [table.header[at] for at in columns]
-    return Labelled(table.numbers(columns), ("stimulus", "other"), {"stimulus": rows or names, "other": names})
+    values = table.numbers(columns, " The ids of an RDM's rows go in its first column.")
+    return Labelled(values, ("stimulus", "other"), {"stimulus": rows or names, "other": names})
 
 
 def _row_names(table: Table) -> int | None:

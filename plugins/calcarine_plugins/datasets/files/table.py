@@ -1,5 +1,6 @@
 """A table whose columns are found by their role."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ import pandas as pd
 
 from calcarine import DataError
 from calcarine.data.images import natural_key
-from calcarine.data.roles import ROLES, UNIT_LABELS, has_role, listed, plain
+from calcarine.data.roles import ROLES, has_role, listed, plain, tidy
 from calcarine_plugins.datasets.files.delimited import read_cells
 from calcarine_plugins.datasets.files.numerals import parse_numbers
 
@@ -52,7 +53,7 @@ class Table:
             raise DataError(f"{path} has no rows below its header.")
         options.headers_seen.update(map(plain, cells.header))
         ignored = {plain(name) for name in options.ignore}
-        self.header = {at: cells.header[at] for at in self.frame if plain(cells.header[at]) not in ignored}
+        self.header = {at: tidy(cells.header[at]) for at in self.frame if plain(cells.header[at]) not in ignored}
         self._plain = {at: plain(name) for at, name in self.header.items()}
 
     def _is_known(self, name: str) -> bool:
@@ -89,7 +90,7 @@ class Table:
 
     def column(self, at: int) -> Column:
         codes, found = pd.factorize(self.frame[at].to_numpy())
-        stripped = [text.strip() for text in found]
+        stripped = [tidy(text) for text in found]
         names = sorted(set(stripped), key=natural_key)
         code_of = {name: code for code, name in enumerate(names)}
         codes = np.array([code_of[text] for text in stripped])[codes]
@@ -97,14 +98,14 @@ class Table:
             raise DataError(f"{self.place(int((codes == code_of['']).argmax()), at)}: the cell is empty.")
         return Column(np.array(names, object), codes)
 
-    def numbers(self, columns: Sequence[int]) -> np.ndarray:
+    def numbers(self, columns: Sequence[int], advice: str = "") -> np.ndarray:
         """(row, column)."""
 
         def place(cell: int) -> str:
             return self.place(cell // len(columns), columns[cell % len(columns)])
 
         cells = self.frame[list(columns)].to_numpy().ravel().tolist()
-        return parse_numbers(cells, self.options.decimal, self.delimiter, place).reshape(len(self.frame), -1)
+        return parse_numbers(cells, self.options.decimal, self.delimiter, place, advice).reshape(len(self.frame), -1)
 
     def labels(self, roles: Sequence[str], owners: np.ndarray, noun: str) -> dict[str, np.ndarray]:
         """For each role that has a column, one label per owner. `owners` numbers each row's stimulus or unit."""
@@ -117,7 +118,18 @@ class Table:
                 row = int(differs.argmax())
                 earlier = self.frame.index[first_rows[owners[row]]]
                 raise DataError(f"{self.place(row, at)}: line {earlier} gives the same {noun} another {role}.")
-            if role in UNIT_LABELS and len({name.casefold() for name in column.names}) < len(column.names):
-                raise DataError(f"{self.path}: some of the {role}s {listed(column.names)} differ only in letter case.")
+            if role != "split":
+                self._refuse_near_duplicates(column, at)
             labels[role] = column.names[column.codes[first_rows]]
         return labels
+
+    def _refuse_near_duplicates(self, column: Column, at: int) -> None:
+        """Two spellings would make two regions of one, or let a group straddle folds. Single letters may differ."""
+        spelling_of: dict[str, str] = {}
+        for code, name in enumerate(column.names):
+            word = unicodedata.normalize("NFKC", name).casefold().rstrip(".") if len(name) > 1 else name
+            if (other := spelling_of.setdefault(word, name)) != name:
+                raise DataError(
+                    f"{self.place(int((column.codes == code).argmax()), at)}: {name!r} and {other!r} differ only in "
+                    "letter case or form. Spell them alike, or further apart."
+                )
