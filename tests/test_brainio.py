@@ -65,6 +65,14 @@ def test_older_and_plainer_files_read_the_same(parts):
         assert recording.degrees == 4
 
 
+def test_a_table_saved_by_a_spreadsheet_reads_the_same(parts):
+    files = write(Path(), *parts)
+    expected = brainio.load(*files, degrees=4.5, window=(50, 200))
+    table = pd.read_csv(files[1]).assign(degrees=4.5).rename(columns=lambda name: name.replace("_", " ").title())
+    files[1].write_text("My stimuli\n\n" + table[::-1].to_csv(sep=";", decimal=",", index=False), "utf-16")
+    assert brainio.load(*files, window=(50, 200)).content_digest() == expected.content_digest()
+
+
 def test_conditions_are_not_averaged_unless_declared_repeats(parts):
     assembly, table, paths = parts
     run, repetition = np.divmod(assembly["repetition"].values, 2)
@@ -104,6 +112,7 @@ def test_wrong_options_are_named(parts, options, message):
         (lambda table: table.replace("s003.png", "s003.jpg"), "'s003.jpg', which is not in stimuli.zip"),
         (lambda table: table.assign(degrees=8), "`degrees` is set to 4"),
         (lambda table: table.assign(degrees=[4, 5] * 6), "one width"),
+        (lambda table: table.assign(degrees=[4, None] * 6), "one width"),
     ],
 )
 def test_wrong_tables_are_named(parts, change, message):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from collections import OrderedDict
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -235,6 +236,20 @@ def test_brain_model_does_behavioural_tasks(tmp_path):
         model.start_task(brainscore.BrainModel.Task.probabilities, shown)
         choices.append(model.look_at(shown).values)
     np.testing.assert_allclose(*choices, atol=1e-4)
+
+
+def test_brain_model_follows_microsaccades_and_reductions(tmp_path):
+    paths = list(map(str, simulate(tmp_path, n=3)[2].values()))
+    model = calcarine.Model(network(), layers=LAYERS, preprocess=PREPROCESS, visual_degrees=6)
+    theirs, ours, pooled = (
+        at.activations_model(paths, layers=["logits"], number_of_trials=3, require_variance=True).values
+        for at in (their_model(network()), *map(calcarine.brain_model, (model, replace(model, reduce="avgpool"))))
+    )
+    assert len(np.unique(theirs, axis=0)) == 9
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    np.testing.assert_allclose(pooled, theirs.reshape(9, 6, -1).mean(2), atol=1e-5)
+    with pytest.raises(calcarine.UsageError, match="reduce: pca"):
+        calcarine.brain_model(replace(model, reduce="pca"))
 
 
 def test_their_layer_search_runs_when_asked(tmp_path, monkeypatch):

@@ -100,10 +100,12 @@ def _degrees(stimuli: pd.DataFrame, given: float | None, where: str) -> float:
     stated = [] if "degrees" not in stimuli else stimuli["degrees"].unique().tolist()
     if not stated and given is None:
         raise DataError(f"There is no column `degrees` in {where}. Set `degrees` to the images' width in degrees.")
-    widths = set(pd.to_numeric([*stated, *([] if given is None else [given])], errors="coerce").tolist())
-    if len(widths) > 1 or np.isnan(min(widths)):
+    # No width reaches a thousand degrees, so a comma can only be a decimal mark.
+    numerals = [str(width).replace(",", ".") for width in (*stated, given) if width is not None]
+    widths = set(pd.to_numeric(numerals, errors="coerce").tolist())
+    if len(widths) != 1 or np.isnan(min(widths)):
         setting = "" if given is None else f", and `degrees` is set to {given:g}"
-        raise DataError(f"The column `degrees` in {where} holds {stated[:5]}{setting}. All images need one width.")
+        raise DataError(f"The column `degrees` in {where} holds {stated[:5]}{setting}. Give all images one width.")
     return float(widths.pop())
 
 

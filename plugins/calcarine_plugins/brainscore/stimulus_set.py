@@ -9,7 +9,6 @@ from calcarine.data.images import Picture, read_images
 from calcarine.data.roles import plain
 from calcarine.errors import suggest
 from calcarine_plugins.datasets.files.delimited import read_cells
-from calcarine_plugins.datasets.files.numerals import parse_numbers
 
 ID_COLUMNS = ("stimulus_id", "image_id")
 USUAL_NAMES = {plain(name): name for name in (*ID_COLUMNS, "filename", "degrees", "object_name")}
@@ -41,17 +40,13 @@ def read_stimulus_set(path: Path, wanted: pd.Series) -> pd.DataFrame:
 
 
 def _read_table(path: Path) -> pd.DataFrame:
-    """Cells as text, except for the degrees."""
+    """Every cell as text."""
     cells = read_cells(path, has_header=True, is_known=lambda name: plain(name) in USUAL_NAMES)
     named = [at for at in cells.frame if cells.header[at]]
     table = cells.frame[named].map(str.strip)
     table.columns = [USUAL_NAMES.get(plain(cells.header[at]), cells.header[at]) for at in named]
     if table.columns.has_duplicates:
         raise DataError(f"{path} has the column {table.columns[table.columns.duplicated()][0]!r} twice.")
-    if "degrees" in table:
-        table["degrees"] = parse_numbers(
-            table["degrees"].tolist(), None, cells.delimiter, lambda row: f"{path}, line {table.index[row]}, degrees"
-        )
     return table
 
 
