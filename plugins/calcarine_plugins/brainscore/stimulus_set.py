@@ -42,9 +42,8 @@ def read_stimulus_set(path: Path, wanted: pd.Series) -> pd.DataFrame:
 def _read_table(path: Path) -> pd.DataFrame:
     """Every cell as text."""
     cells = read_cells(path, has_header=True, is_known=lambda name: plain(name) in USUAL_NAMES)
-    named = [at for at in cells.frame if cells.header[at]]
-    table = cells.frame[named].map(str.strip)
-    table.columns = [USUAL_NAMES.get(plain(cells.header[at]), cells.header[at]) for at in named]
+    names = {at: USUAL_NAMES.get(plain(name), name) for at, name in cells.header.items() if name}
+    table = pd.DataFrame(cells.texts[:, list(names)], columns=list(names.values())).map(str.strip)
     if table.columns.has_duplicates:
         raise DataError(f"{path} has the column {table.columns[table.columns.duplicated()][0]!r} twice.")
     return table
