@@ -178,6 +178,8 @@ def test_numbers_that_could_be_thousands_need_a_stated_mark():
         ("responses", "stimulus,unit,rate,group\nim1,a,1,x\nim1,b,1,y", "line 3.*another group"),
         ("responses", "stimulus,unit,rate,animal\nim1,a,1,yes\nim2,a,1,no", "'animal' has one value per stimulus"),
         ("responses", "stimulus,u1,note\nim1,1,fine", "column 'note'.*`ignore`"),
+        ("responses", "stimulus,unit,rate\nim1,a,1,5\nim2,a,2,5", "column 4 has values but no name"),
+        ("responses", WIDE.reset_index().reset_index().to_csv(index=False), "'index' numbers the rows"),
         ("responses", "stimulus,u1\n", "no rows"),
         ("stimuli", "id,group\nim1,Cat\nim2,cat", "line 3.*'cat' and 'Cat' differ only"),
         ("stimuli", "id,split\n" + "\n".join(f"{name},val" for name in IDS), "split holds"),

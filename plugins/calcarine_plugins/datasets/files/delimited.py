@@ -20,6 +20,7 @@ MAX_BYTES = 2**29
 MAX_CELLS = 100_000_000
 MAX_COLUMNS = 100_000
 HEAD_LINES = 40
+WIDE = 1000
 # Where two fit equally, the earlier wins: a comma may be a decimal mark or part of a name.
 DELIMITERS = "\t;|,"
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -27,8 +28,9 @@ ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 @dataclass(frozen=True)
 class Cells:
-    header: list[str]
-    frame: pd.DataFrame  # indexed by line; its columns are positions in the header
+    header: dict[int, str]  # by column; columns with neither a name nor a value are absent
+    texts: np.ndarray  # (row, column), without the empty rows
+    lines: np.ndarray  # each row's line in the file
     delimiter: str
 
 
@@ -50,7 +52,7 @@ def read_cells(path: Path, has_header: bool, is_known: Callable[[str], bool]) ->
             raise DataError(f"{path} has more than {MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells. Use an array file.")
         # Blank rows of the full width stand in for the title and header, so that line numbers stay true.
         blank_row = delimiter.encode() * (width - 1) + b" \n"
-        frame = pd.read_csv(
+        texts = pd.read_csv(
             io.BytesIO(blank_row * start + content[len("".join(lines[:start]).encode()) :]),
             sep=delimiter,
             names=range(width),
@@ -58,10 +60,12 @@ def read_cells(path: Path, has_header: bool, is_known: Callable[[str], bool]) ->
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
-        )
-    frame.index += 1
-    header = (head[start - 1] if has_header else []) + [""] * width
-    return Cells(header[:width], _without_blanks(frame.iloc[start:], header), delimiter)
+            low_memory=width < WIDE,  # in chunks, each column of a wide table is rebuilt every few rows
+        ).to_numpy()[start:]
+    names = (head[start - 1] if has_header else []) + [""] * width
+    header = {at: names[at] for at in range(width) if names[at] or any(map(str.strip, texts[:, at]))}
+    filled = _filled_rows(texts)
+    return Cells(header, texts if filled.all() else texts[filled], start + 1 + np.flatnonzero(filled), delimiter)
 
 
 def _as_utf8(path: Path) -> bytes:
@@ -89,16 +93,16 @@ def _consistent_rows(head: list[list[str]]) -> int:
 def _header_line(head: list[list[str]], is_known: Callable[[str], bool]) -> int:
     """Of the lines that are more than half full, the first with the most known names."""
     filled = [sum(map(bool, row)) for row in head]
-    known = [sum(map(is_known, row)) for row in head]
+    known = [sum(map(is_known, row[:WIDE])) for row in head]
     full = [line for line, count in enumerate(filled) if 2 * count > max(filled) or known[line] > 1]
     return max(full, key=known.__getitem__)
 
 
-def _without_blanks(frame: pd.DataFrame, header: list[str]) -> pd.DataFrame:
-    """Drop empty rows, and empty columns that have no name."""
-    cells = frame.to_numpy()
-    blank_rows = np.arange(len(cells))
-    for column in cells.T:
-        blank_rows = blank_rows[[not cell.strip() for cell in column[blank_rows]]]
-    kept = [at for at, column in enumerate(cells.T) if header[at] or any(map(str.strip, column))]
-    return frame.drop(index=frame.index[blank_rows])[kept]
+def _filled_rows(texts: np.ndarray) -> np.ndarray:
+    filled, undecided = np.zeros(len(texts), bool), np.arange(len(texts))
+    for column in texts.T:
+        filled[undecided] = has_text = np.fromiter(map(bool, map(str.strip, column[undecided])), bool, len(undecided))
+        undecided = undecided[~has_text]
+        if not len(undecided):
+            break
+    return filled

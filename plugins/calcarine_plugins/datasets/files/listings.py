@@ -49,7 +49,7 @@ def stimulus_arguments(pictures: Sequence[Picture], table: Table | None, conditi
         if twice := first_repeated(f"{at.name} for {name}" for at, name in zip(pictures, ids, strict=True)):
             raise DataError(f"{table.path} lists {twice} twice.")
     elif twice := first_repeated(ids):
-        first, second = table.frame.index[[row for row, name in enumerate(ids) if name == twice][:2]]
+        first, second = table.lines[[row for row, name in enumerate(ids) if name == twice][:2]]
         raise DataError(
             f"{table.path}: lines {first} and {second} both have the stimulus {twice!r}. "
             "If several images make one condition, set `conditions: table`."
@@ -75,7 +75,7 @@ def _id_and_file_columns(table: Table, has_conditions: bool) -> tuple[int | None
 
 def unit_arguments(table: Table, own_ids: Any, is_rdms: bool) -> dict[str, Any]:
     """The regions and subjects of units that have `own_ids`, or else are in the order of the table."""
-    labels = table.labels(UNIT_LABELS, np.arange(len(table.frame)), "unit")
+    labels = table.labels(UNIT_LABELS, np.arange(len(table.lines)), "unit")
     if not labels and own_ids is not None:
         raise table.lacks("region")
     arguments = {ARGUMENTS[role]: values for role, values in labels.items()}

@@ -93,6 +93,6 @@ def _check_distinct(table: Table, cells: np.ndarray, dims: list[str]) -> None:
     order = np.argsort(cells, kind="stable")
     if (is_repeated := np.diff(cells[order]) == 0).any():
         at = int(is_repeated.argmax())
-        first, second = table.frame.index[order[at : at + 2]]
+        first, second = table.lines[order[at : at + 2]]
         advice = "" if "repeat" in dims else " If they are repeats, number them in a column `repeat`."
         raise DataError(f"{table.path}: lines {first} and {second} have the same {', '.join(dims)}.{advice}")

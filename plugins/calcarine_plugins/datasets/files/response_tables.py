@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from calcarine import DataError
 from calcarine.data.labelled import Annotated, Labelled
 from calcarine.data.matching import first_repeated
 from calcarine.data.roles import STIMULUS_LABELS, UNIT_LABELS
 from calcarine_plugins.datasets.files.pivot import pivot
 from calcarine_plugins.datasets.files.table import Table
+
+LEAST_ROWS_TO_TELL = 8
 
 
 def bare_numbers(table: Table) -> Annotated:
@@ -41,6 +45,7 @@ def table_responses(table: Table, dims: Sequence[str] | None) -> Labelled:
     columns = _value_columns(table, keys, across)
     names = [table.header[at] for at in columns]
     values = table.numbers(columns, f" A column that is not a {across} goes under `ignore`.")
+    _refuse_row_numbers(table, names, values)
     if keys:
         return pivot(table, keys, values, across, names)
     if any(table.find(role) is not None for role in (*STIMULUS_LABELS, *UNIT_LABELS)):
@@ -51,11 +56,11 @@ def table_responses(table: Table, dims: Sequence[str] | None) -> Labelled:
 def table_rdm(table: Table) -> Labelled:
     """Stimulus ids are in the header, and in the first column if there is one more column than rows."""
     columns, rows = list(table.header), None
-    if len(columns) == len(table.frame) + 1 or not table.header[columns[0]]:
+    if len(columns) == len(table.lines) + 1 or not table.header[columns[0]]:
         rows = table.column(columns.pop(0)).texts
-    if len(columns) != len(table.frame):
+    if len(columns) != len(table.lines):
         raise DataError(
-            f"{table.path} has {len(table.frame)} rows and {len(columns)} columns of values, but an RDM is square. "
+            f"{table.path} has {len(table.lines)} rows and {len(columns)} columns of values, but an RDM is square. "
             "List other columns under `ignore`, or set `header: false` if it has only numbers."
         )
     names = [table.header[at] for at in columns]
@@ -68,9 +73,17 @@ def _row_names(table: Table) -> int | None:
     if (named := table.find("id")) is not None:
         return named
     first = next(iter(table.header))
-    if table.header[first] or table.column(first).texts == [str(row) for row in range(len(table.frame))]:
+    if table.header[first] or table.column(first).texts == [str(row) for row in range(len(table.lines))]:
         return None
     return first
+
+
+def _refuse_row_numbers(table: Table, names: list[str], values: np.ndarray) -> None:
+    """A saved index, such as pandas' `Unnamed: 0`, would pass for a unit."""
+    counts_rows = np.isin(values.min(0), (0, 1)) & (np.diff(np.sort(values, 0), axis=0) == 1).all(0)
+    for name, counts in zip(names, counts_rows, strict=True):
+        if (counts and len(values) >= LEAST_ROWS_TO_TELL) or name.startswith("Unnamed: "):
+            raise DataError(f"{table.path}: the column {name!r} numbers the rows. List it under `ignore`.")
 
 
 def _value_columns(table: Table, keys: dict[str, int], across: str) -> list[int]:
@@ -82,13 +95,10 @@ def _value_columns(table: Table, keys: dict[str, int], across: str) -> list[int]
             )
     others = ("id", "file", "condition", *STIMULUS_LABELS, *UNIT_LABELS)
     taken = {*keys.values(), *map(table.find, others)}
-    first = next(iter(table.header))
-    columns = [at for at, name in table.header.items() if at not in taken and (name or at != first)]
+    columns = [at for at, name in table.header.items() if name and at not in taken]
     names = [table.header[at] for at in columns]
     if not columns:
         raise DataError(f"{table.path} has no column of responses.")
-    if "" in names:
-        raise DataError(f"{table.path}: column {columns[names.index('')] + 1} has values but no name.")
     if twice := first_repeated(names):
         raise DataError(f"{table.path}: the column {twice!r} occurs twice.")
     if len(columns) > 1 and (response := table.find("response")) is not None:

@@ -14,6 +14,8 @@ from calcarine.data.roles import ROLES, has_role, listed, plain, tidy
 from calcarine_plugins.datasets.files.delimited import read_cells
 from calcarine_plugins.datasets.files.numerals import parse_numbers
 
+KNOWN = frozenset().union(*ROLES.values())
+
 
 @dataclass(frozen=True)
 class TableOptions:
@@ -48,17 +50,29 @@ class Table:
         self.path, self.options = path, options
         self._given = {plain(name) for names in options.columns.values() for name in names}
         cells = read_cells(path, has_header, self._is_known)
-        self.frame, self.delimiter = cells.frame, cells.delimiter
-        if self.frame.empty:
+        self._texts, self.lines, self.delimiter = cells.texts, cells.lines, cells.delimiter
+        if not len(self.lines):
             raise DataError(f"{path} has no rows below its header.")
-        options.headers_seen.update(map(plain, cells.header))
+        # Only row names come without a header. Anything else means that the cells have shifted.
+        if has_header and (nameless := [at for at, name in list(cells.header.items())[1:] if not name]):
+            raise DataError(
+                f"{path}: column {nameless[0] + 1} has values but no name. Check for unquoted decimal commas, "
+                "and for a header that is one name short."
+            )
+        words = {at: plain(tidy(name)) for at, name in cells.header.items()}
+        options.headers_seen.update(words.values())
         ignored = {plain(name) for name in options.ignore}
-        self.header = {at: tidy(cells.header[at]) for at in self.frame if plain(cells.header[at]) not in ignored}
-        self._plain = {at: plain(name) for at, name in self.header.items()}
+        self.header = {at: tidy(name) for at, name in cells.header.items() if words[at] not in ignored}
+        if not self.header:
+            raise DataError(f"{path} has no columns but those under `ignore`.")
+        self._plain = {
+            at: word
+            for at in self.header
+            if (word := words[at]) in self._given or word in KNOWN or word.removesuffix("s") in KNOWN
+        }
 
     def _is_known(self, name: str) -> bool:
-        word = plain(name)
-        return word in self._given or any(word in spellings for spellings in ROLES.values())
+        return plain(name) in KNOWN or plain(name) in self._given
 
     def find(self, *roles: str) -> int | None:
         """The column of the first role that has one. A name given in `columns` comes before the usual ones."""
@@ -86,10 +100,10 @@ class Table:
         )
 
     def place(self, row: int, column: int) -> str:
-        return f"{self.path}, line {self.frame.index[row]}, column {self.header[column] or column + 1!r}"
+        return f"{self.path}, line {self.lines[row]}, column {self.header[column] or column + 1!r}"
 
     def column(self, at: int) -> Column:
-        codes, found = pd.factorize(self.frame[at].to_numpy())
+        codes, found = pd.factorize(self._texts[:, at])
         stripped = [tidy(text) for text in found]
         names = sorted(set(stripped), key=natural_key)
         code_of = {name: code for code, name in enumerate(names)}
@@ -104,8 +118,8 @@ class Table:
         def place(cell: int) -> str:
             return self.place(cell // len(columns), columns[cell % len(columns)])
 
-        cells = self.frame[list(columns)].to_numpy().ravel().tolist()
-        return parse_numbers(cells, self.options.decimal, self.delimiter, place, advice).reshape(len(self.frame), -1)
+        cells = self._texts[:, list(columns)].ravel().tolist()
+        return parse_numbers(cells, self.options.decimal, self.delimiter, place, advice).reshape(len(self.lines), -1)
 
     def labels(self, roles: Sequence[str], owners: np.ndarray, noun: str) -> dict[str, np.ndarray]:
         """For each role that has a column, one label per owner. `owners` numbers each row's stimulus or unit."""
@@ -116,7 +130,7 @@ class Table:
             column = self.column(at)
             if (differs := column.codes != column.codes[first_rows][owners]).any():
                 row = int(differs.argmax())
-                earlier = self.frame.index[first_rows[owners[row]]]
+                earlier = self.lines[first_rows[owners[row]]]
                 raise DataError(f"{self.place(row, at)}: line {earlier} gives the same {noun} another {role}.")
             if role != "split":
                 self._refuse_near_duplicates(column, at)
