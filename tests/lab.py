@@ -1,5 +1,6 @@
 """A user's folder with a local plugin, for the tests of workers, resuming and merging."""
 
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -153,10 +154,12 @@ def lab(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def serial(lab, tmp_path, monkeypatch):
-    """The leaderboard of an unbroken serial run, which leaves the test's cache empty."""
-    with monkeypatch.context() as patch:
-        patch.setenv("CALCARINE_HOME", str(tmp_path / "serial-home"))
-        lab.run("serial")
-    lab.passes()
-    return written_board("serial")
+def serial(lab, tmp_path_factory, monkeypatch):
+    """The leaderboard of an unbroken serial run, made once and copied to the folder `serial`."""
+    once = tmp_path_factory.getbasetemp() / "serial-lab"
+    if not (once / "results" / "leaderboard.nc").exists():
+        with monkeypatch.context() as patch:
+            patch.setenv("CALCARINE_HOME", str(once / "home"))
+            lab.run(once / "results")
+        lab.passes()
+    return written_board(shutil.copytree(once / "results", "serial"))
