@@ -15,6 +15,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test works in its own folder with an empty cache, no mirror and no data host."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CALCARINE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
     monkeypatch.delenv("CALCARINE_MIRROR", raising=False)
     resolve = socket.getaddrinfo
 

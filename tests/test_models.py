@@ -33,7 +33,7 @@ def load(entry):
         ("timm:resnet18", "layer1.0", "global_pool", 9),
         ("timm:vit_tiny_patch16_224", "blocks.0", "blocks.11", 8),
         ("timm:convnext_atto", "stages.0.blocks.0", "head.global_pool", 9),
-        ("timm:swin_tiny_patch4_window7_224", "layers.0.blocks.0", "head.global_pool", 9),
+        ("timm:swin_tiny_patch4_window7_224", "patch_embed", "head.global_pool", 9),
         ("torchvision:alexnet", "features.2", "avgpool", 4),
         ("torchvision:mobilenet_v3_small", "features.1", "avgpool", 9),
     ],

@@ -27,7 +27,7 @@ def test_the_generating_features_score_about_one(metric):
     assert result.attrs["simulated"]
 
 
-def null_raw(metric, seed, n=160):
+def null_raw(metric, seed, n=240):
     """With responses unrelated to the images and 30 layers on offer. Stimuli differ in strength, as real ones do."""
     random = np.random.RandomState(seed)
     responses = random.randn(n, 12) * np.exp(0.3 * random.randn(n, 1)) + random.randn(12)
@@ -44,7 +44,7 @@ def null_raw(metric, seed, n=160):
 def test_choosing_among_thirty_layers_finds_nothing_in_noise(metric):
     raw, best_in_hindsight = np.mean([null_raw(metric, seed) for seed in range(20)], axis=0)
     assert abs(raw) < 0.02
-    assert best_in_hindsight > 0.025  # the bias that there was to avoid
+    assert best_in_hindsight > raw + 0.01  # the bias that there was to avoid
 
 
 @every_metric

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from calcarine.models.model import Model, Precomputed
     from calcarine.models.preprocess import Squash
+    from calcarine.publishing.api import publish
     from calcarine.results.comparison import compare
     from calcarine.results.leaderboard import load_cell, load_leaderboard, load_overall
     from calcarine.running.api import run
@@ -42,6 +43,7 @@ _LAZY = {
     "metric": ("DescriptiveMetric", "EncodingMetric", "LinearMap", "LinearMetric", "Prediction", "SimilarityMetric"),
     "models.model": ("Model", "Precomputed"),
     "models.preprocess": ("Squash",),
+    "publishing.api": ("publish",),
     "results.comparison": ("compare",),
     "results.leaderboard": ("load_cell", "load_leaderboard", "load_overall"),
     "running.api": ("run",),
@@ -91,6 +93,7 @@ __all__ = [
     "load_dataset",
     "load_leaderboard",
     "load_overall",
+    "publish",
     "run",
     "run_study",
     "score",

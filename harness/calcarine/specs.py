@@ -22,6 +22,7 @@ class Spec:
     `load` is a callable, or `"module:name"` to put off a heavy import. Its keyword parameters are the
     options that a registry entry may set. With `argument`, the spec is a family such as `timm:<id>`, and
     the text after the colon is the loader's first argument. Raise `version` when results change meaning.
+    `citation` is a short text, and `bibtex` holds the entries that `calcarine publish` collects.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Spec:
     _: KW_ONLY
     argument: str | None = None
     citation: str = ""
+    bibtex: str = ""
     version: str = "1"
     contract: int = 1
 

@@ -4,7 +4,21 @@ import sys
 
 import typer
 
-from calcarine.cli import cache, check, compare, download, export, listing, merge, new, remove, run, show, study
+from calcarine.cli import (
+    cache,
+    check,
+    compare,
+    download,
+    export,
+    listing,
+    merge,
+    new,
+    publish,
+    remove,
+    run,
+    show,
+    study,
+)
 from calcarine.cli.common import complain
 from calcarine.errors import CalcarineError, UsageError
 
@@ -18,6 +32,7 @@ app.command("run")(run.run)
 app.command("list")(listing.list_names)
 app.command("show")(show.show)
 app.command("compare")(compare.compare)
+app.command("publish")(publish.publish)
 app.command("merge")(merge.merge)
 app.command("remove")(remove.remove)
 app.command("new")(new.new)

@@ -92,7 +92,8 @@ def paired_errors(estimates: Sequence[Estimate]) -> tuple[np.ndarray, np.ndarray
         return array - array.mean(-1, keepdims=True)
 
     variance = over_stimuli(draws.mean(2), excess.mean(2))
-    unsureness = variance**2 / estimates[0].dof
+    # A difference of two variances is as unsure as the larger one.
+    unsureness = (variance + _squared_distances(excess.mean(2)) / n_draws) ** 2 / estimates[0].dof
     if n_subjects > 1:
         scale = n_subjects * (n_subjects - 1)
         between = _squared_distances(about_mean(values)) / scale

@@ -37,6 +37,7 @@ class DatasetOptions:
     method: str = ""
     simulated: bool = False
     citation: str = ""
+    bibtex: str = ""
     licence: str = ""
 
 
@@ -49,6 +50,7 @@ def describe(choice: Choice, options: dict[str, Any] | None = None) -> Descripti
     spec = choice.spec
     definition = {"use": choice.use, "version": spec.version, **(choice.options if options is None else options)}
     description: Description = {"definition": json.dumps(definition, default=plain), "citation": spec.citation}
+    description["bibtex"] = spec.bibtex
     if isinstance(spec, DatasetSpec):
         description |= {key: getattr(spec, key) for key in ("species", "region", "method", "simulated")}
         description["licence"] = "; ".join(dict.fromkeys(file.licence for file in spec.files))

@@ -5,6 +5,7 @@ left out. Every pair is then scored, and none by a layer that was picked with th
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -18,43 +19,49 @@ from calcarine.results.uncertainty import Estimate
 from calcarine.scoring.ceilings import repeats_ceiling, subjects_ceiling
 from calcarine.scoring.observed import Observed
 from calcarine.scoring.outcome import Ceiling, LayerSource, Outcome
-from calcarine.scoring.splits import default_splits, sealed
+from calcarine.scoring.resampling import N_DRAWS
+from calcarine.scoring.splits import default_splits, partition, sealed
 from calcarine.scoring.target import Target
 
 LEAST_STIMULI = 4
+PICKING_DRAWS = 25
 
 
 def evaluate_similarity(
     metric: SimilarityMetric, names: Sequence[str], load: LayerSource, target: Target, in_full: bool
 ) -> Outcome:
-    n = target.recording.n_stimuli
+    n, design = target.recording.n_stimuli, target.design
     observed = Observed.of(metric, target)
-    splits = sealed(default_splits(target.design, least_test=1), target.design.groups)
+    splits = sealed(default_splits(design, least_test=1), design.groups)
     fold_of, trains = np.full(n, -1), np.zeros((len(splits), n))
     for index, split in enumerate(splits):
         fold_of[split.test], trains[index, split.train] = index, 1
     first, second = np.array(list(combinations_with_replacement(range(len(splits)), 2))).T
-    training = target.tensor(trains[first] * trains[second] if len(names) > 1 else trains[:0])
+    halves = [np.isin(range(n), half) for half in partition(design.rows, design.groups, 2, seed=100)]
+    # Layers are picked on each of these subsets: one for every two folds, and then two halves of the stimuli.
+    subsets = target.tensor(np.r_[trains[first] * trains[second], halves] if len(names) > 1 else trains[:0])
     tested = target.tensor(fold_of >= 0)[None]
-    if (torch.cat([tested, training]) @ observed.seen.T).min() < LEAST_STIMULI:
+    if (torch.cat([tested, subsets[:-2]]) @ observed.seen.T).min() < LEAST_STIMULI:
         raise NotApplicableError(f"It takes {LEAST_STIMULI} stimuli to score, and as many to choose a layer.")
 
-    folds = torch.as_tensor(fold_of, device=target.device)
-    best = np.full(len(first), -np.inf)
-    picks = np.zeros((len(splits), len(splits)), int)
-    held_out = tested.new_zeros(n, n)
-    layer_raw = []
-    for index, name in enumerate(names):
+    def predict(name: str) -> Tensor:
         predicted = torch.as_tensor(metric.predict(load(name)), dtype=torch.float64, device=target.device)
         if predicted.shape != (n, n) or not predicted.isfinite().all():
             raise CalcarineError(f"On the layer {name!r} the metric must predict a finite ({n}, {n}) matrix.")
-        values = observed.compare(predicted, torch.cat([tested, training])).mean(1).cpu().numpy()
+        return predicted
+
+    folds = torch.as_tensor(fold_of, device=target.device)
+    best, winners = np.full(len(first) + 2, -np.inf), np.zeros(len(first) + 2, int)
+    picks, held_out = np.zeros((len(splits), len(splits)), int), tested.new_zeros(n, n)
+    layer_raw = []
+    for index, name in enumerate(names):
+        predicted = predict(name)
+        values = observed.compare(predicted, torch.cat([tested, subsets])).mean(1).cpu().numpy()
         layer_raw.append(float(values[0]))
         if len(names) > 1:
             merit = values[1:] if metric.higher_is_better else -values[1:]
-            better = merit > best
-            best[better] = merit[better]
-            picks[first[better], second[better]] = picks[second[better], first[better]] = index
+            winners[merit > best], best = index, np.fmax(best, merit)
+            picks[first, second] = picks[second, first] = winners[:-2]
         picked = torch.as_tensor(picks == index, device=target.device)
         held_out = torch.where(picked[folds][:, folds], predicted, held_out)
 
@@ -64,6 +71,9 @@ def evaluate_similarity(
         return Outcome(raw, layer_raw, fold_layers)
 
     estimate = observed.estimate([held_out] * len(observed.subjects), tested, target.resamples)
+    if winners[-2] != winners[-1] and len(splits) > 1:
+        rivals = [predict(names[index]) for index in winners[-2:]]
+        estimate = replace(estimate, draws=estimate.draws + _picking_noise(observed, rivals, target))
     ceiling, peers = target.remembered("ceiling", metric, lambda: _ceiling_and_peers(observed, tested, target))
     scored = np.flatnonzero(fold_of >= 0)
     pairs = held_out.cpu().numpy()[np.ix_(scored, scored)][np.triu_indices(len(scored), 1)]
@@ -76,6 +86,19 @@ def evaluate_similarity(
         },
     )
     return Outcome(estimate.mean, layer_raw, fold_layers, arrays, estimate, ceiling, peers)
+
+
+def _picking_noise(observed: Observed, rivals: list[Tensor], target: Target) -> np.ndarray:
+    """(draw, subject): the variation that comes from other stimuli picking another layer.
+
+    Two halves of the stimuli picked the two rivals, so their difference is a sample of the noise in the pick.
+    """
+    resamples = target.resamples
+    weights = resamples.weights(-1 - torch.arange(PICKING_DRAWS))
+    first, second = (observed.compare(rival, weights) for rival in rivals)
+    gaps = (first - second).view(2, PICKING_DRAWS, -1) / 2
+    draws = resamples.estimate(gaps.mean((0, 1)), gaps, pairwise=True).draws
+    return np.resize(draws, (N_DRAWS, draws.shape[1]))
 
 
 def _ceiling_and_peers(observed: Observed, tested: Tensor, target: Target) -> tuple[Ceiling, Estimate | None]:

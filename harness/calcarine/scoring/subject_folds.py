@@ -18,6 +18,7 @@ from calcarine.scoring.target import Population
 # Responses handed to a metric at once, where its units are independent.
 BLOCK_VALUES = 2**24
 NUDGE = 0.1
+SPENT_FREEDOM = 2
 
 
 @dataclass(frozen=True)
@@ -89,15 +90,18 @@ class SubjectFolds:
 
     def resampled(self, predictions: Sequence[Tensor], halves: dict[int, HalfFits], resamples: Resamples) -> Tensor:
         """(2, draw): `raw` under the draws and their mirrors."""
-        centre = self.statistics(predictions).nanmean(1, keepdim=True)
+        plain = self.statistics(predictions)
+        centre = plain.nanmean(1, keepdim=True)
+        # A correlation among few groups has spent some of their freedom on its own means and scales.
+        counts = plain.new_tensor([len(np.unique(self.groups[split.test])) for split in self.splits]).clamp(min=4)
+        widening = (counts / (counts - SPENT_FREEDOM)).sqrt()[:, None]
         summaries = []
         for draws in resamples.batches(len(self.splits) * centre.shape[2]):
             weights = resamples.weights(draws)
             # A split counts as much as its stimuli now weigh. Else a fold of one group would never move.
             shares = torch.stack([weights[:, split.test].mean(1) for split in self.splits], dim=1)[..., None]
-            values = centre + shares / shares.nanmean(1, keepdim=True) * (
-                self.statistics(predictions, weights) - centre
-            )
+            moved = plain + widening * (self.statistics(predictions, weights) - plain)
+            values = centre + shares / shares.nanmean(1, keepdim=True) * (moved - centre)
             if halves:
                 values += self._training_noise(halves, resamples.weights(draws - 1)) * self.share_in_both_roles**0.5
             summaries.append(self.metric.summarise(values).view(2, -1))

@@ -4,6 +4,7 @@ from functools import partial
 
 import calcarine
 from calcarine import DatasetSpec, RemoteFile
+from calcarine_plugins import references
 
 ROOT = "https://raw.githubusercontent.com/cowleygroup/V4_compact_models/f4552ad9d34a466ebc66658f72a08a8e5038f1cf"
 LICENCE = "GPL-3.0 (repository)"
@@ -55,6 +56,7 @@ SPECS = [
         region="V4",
         method="electrophysiology",
         citation="Cowley, Stan, Pillow & Smith 2023, doi:10.1101/2023.11.22.568315",
+        bibtex=references.COWLEY_2023,
         files=files(session),
     )
     for session in CHECKSUMS

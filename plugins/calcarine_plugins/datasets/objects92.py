@@ -5,6 +5,7 @@ from typing import Any
 
 import calcarine
 from calcarine import DatasetSpec, RemoteFile
+from calcarine_plugins import references
 
 GITHUB = "https://raw.githubusercontent.com"
 RSATOOLBOX = f"{GITHUB}/rsagroup/rsatoolbox/f1f83cadb7243492a1aae7460466e0f0140b20ac/demos/92imageData"
@@ -75,6 +76,7 @@ SPECS = [
         region="IT",
         method="electrophysiology",
         citation="Kriegeskorte et al. 2008, Neuron 60:1126; Kiani et al. 2007",
+        bibtex=references.KRIEGESKORTE_2008 + references.KIANI_2007,
         files=[SUPPLEMENT],
     ),
     DatasetSpec(
@@ -85,6 +87,7 @@ SPECS = [
         region="IT",
         method="fMRI",
         citation="Kriegeskorte et al. 2008, Neuron 60:1126",
+        bibtex=references.KRIEGESKORTE_2008,
         files=[SUPPLEMENT, HUMAN_IT],
     ),
     *(
@@ -96,6 +99,7 @@ SPECS = [
             region=region,
             method="fMRI",
             citation="Cichy, Pantazis & Oliva 2014; Cichy et al. 2019",
+            bibtex=references.CICHY_2014 + references.CICHY_2019,
             files=[SUPPLEMENT, file],
         )
         for region, file in ALGONAUTS.items()

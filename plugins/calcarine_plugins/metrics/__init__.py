@@ -1,23 +1,44 @@
 from calcarine import MetricSpec, hookimpl
+from calcarine_plugins import references
 
 
 @hookimpl
 def calcarine_metrics() -> list[MetricSpec]:
     return [
-        MetricSpec("pls", f"{__name__}.pls:PLS", "Partial least squares with 25 components, over 10 folds"),
-        MetricSpec("ridge", f"{__name__}.ridge:Ridge", "Ridge regression, each unit's penalty chosen in training"),
+        MetricSpec(
+            "pls",
+            f"{__name__}.pls:PLS",
+            "Partial least squares with 25 components, over 10 folds",
+            citation="Wold, Sjöström & Eriksson 2001",
+            bibtex=references.WOLD_2001,
+        ),
+        MetricSpec(
+            "ridge",
+            f"{__name__}.ridge:Ridge",
+            "Ridge regression, each unit's penalty chosen in training",
+            citation="Hoerl & Kennard 1970",
+            bibtex=references.HOERL_1970,
+        ),
         MetricSpec("ols", f"{__name__}.ridge:OLS", "Least squares, of minimum norm where features outnumber stimuli"),
         MetricSpec(
             "rsa",
             f"{__name__}.rsa:RSA",
             "Spearman's correlation between correlation-distance RDMs",
-            citation="Kriegeskorte et al. 2008, Neuron 60:1126",
+            citation="Kriegeskorte, Mur & Bandettini 2008; Kriegeskorte et al. 2008, Neuron 60:1126",
+            bibtex=references.KRIEGESKORTE_2008_RSA + references.KRIEGESKORTE_2008,
         ),
-        MetricSpec("cka", f"{__name__}.cka:CKA", "Linear centred kernel alignment, unbiased"),
+        MetricSpec(
+            "cka",
+            f"{__name__}.cka:CKA",
+            "Linear centred kernel alignment, unbiased",
+            citation="Kornblith et al. 2019; Song et al. 2012",
+            bibtex=references.KORNBLITH_2019 + references.SONG_2012,
+        ),
         MetricSpec(
             "pls-brainscore",
             f"{__name__}.brainscore:BrainScorePLS",
             "PLS with Brain-Score's splits, stopping rule and ceiling",
             citation="Schrimpf et al. 2018; Schrimpf et al. 2020",
+            bibtex=references.SCHRIMPF_2018 + references.SCHRIMPF_2020,
         ),
     ]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 SQUARE_UP_TO = 96
 LANCZOS_STEPS = 24
-POWER_STEPS_AT_ONCE = 16
+POWER_STEPS_AT_ONCE = 32
 
 
 def _unit(values: Tensor, dim: int | tuple[int, int]) -> Tensor:
@@ -61,18 +61,15 @@ def nipals_directions(matrices: Tensor, starts: Tensor, tolerance: float = 1e-6,
     while iterates.shape[1] < (POWER_STEPS_AT_ONCE if matrices.shape[1] <= SQUARE_UP_TO else 1):
         iterates, leap = torch.cat([iterates, _unit(iterates @ leap, 2)], dim=1), _unit(leap @ leap, (1, 2))
 
-    found = torch.zeros_like(starts)
-    searching = torch.ones(len(starts), dtype=torch.bool, device=starts.device)
-    folds = torch.arange(len(starts), device=starts.device)
+    found, searching = torch.zeros_like(starts), torch.arange(len(starts), device=starts.device)
     steps = torch.arange(1, iterates.shape[1] + 1, device=starts.device)
-    while searching.any():
+    while len(searching):
         images = iterates @ matrices
-        following = _unit(images, 2)
-        lengths = (iterates * images).sum(2) * (following * (following @ matrices)).sum(2)
-        change = 2 - 2 * (following * images).sum(2) / lengths.sqrt()
+        lengths = (iterates * images).sum(2) * (images * (images @ matrices)).sum(2)
+        change = 2 - 2 * images.square().sum(2) / lengths.sqrt()
         stops = ~(change >= tolerance) | (steps >= most_steps - 1)
-        stopping = searching & stops.any(1)
-        found[stopping] = following[folds, stops.int().argmax(1)][stopping]
-        searching &= ~stopping
+        if (done := stops.any(1)).any():
+            found[searching[done]] = images[done, stops[done].int().argmax(1)]
+            searching, iterates, matrices, leap = (at[~done] for at in (searching, iterates, matrices, leap))
         iterates, steps = _unit(iterates @ leap, 2), steps + len(steps)
-    return found
+    return _unit(found, 1)

@@ -20,8 +20,8 @@ def _mean_eigenvalue(layer: Layer) -> float:
 
 
 def _smoother(layer: Layer, fold: Fold, dtype: torch.dtype, shared: bool) -> OwnSpectrum | SharedSpectrum:
-    # The Schur complement is the cheaper only while most stimuli train.
-    shared = shared and not layer.narrow and 2 * len(fold.train) > layer.n_stimuli
+    # The Schur complement is the cheaper only while most stimuli train and the layer is not much narrower.
+    shared = shared and 2 * min(len(fold.train), layer.n_features) > layer.n_stimuli
     return SharedSpectrum(layer, fold, dtype) if shared else OwnSpectrum(layer, fold, dtype)
 
 
@@ -40,7 +40,7 @@ class Ridge(LinearMetric):
         dtype = torch.float64 if self.penalties else torch.float32
         for fold in folds:
             smoother = _smoother(layer, fold, dtype, shared=True)
-            errors = torch.stack([smoother.left_out_residuals(penalty).double().square().sum(0) for penalty in grid])
+            errors = torch.stack([smoother.left_out_residuals(penalty).square_().sum(0) for penalty in grid]).double()
             least, best = errors.nan_to_num(torch.inf).min(0)
             total = fold.centred().square().sum(0)
             explained = torch.where(total > 0, 1 - least / total, 0.0)

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from calcarine import Layer, SimilarityMetric
 
-BATCH_VALUES = 2**20
+BATCH_VALUES = 2**19
 
 
 class Ranking:
     """The order of some values, from which their ranks under any weights follow without sorting again."""
 
     def __init__(self, values: Tensor) -> None:
-        ordered, self.order = values.sort()
+        on_cpu = values.device.type == "cpu"  # where numpy sorts several times faster
+        self.order = torch.from_numpy(values.numpy().argsort()) if on_cpu else values.argsort()
+        ordered = values[self.order]
         _, run, lengths = ordered.unique_consecutive(return_inverse=True, return_counts=True)
         self.tied = (lengths[run] > 1).nonzero()[:, 0]
         ends = lengths.cumsum(0)[run[self.tied]]
@@ -24,7 +26,8 @@ class Ranking:
         """Mid-ranks less their mean, for (draw, value) weights. Both are in sorted order."""
         upper = weights.cumsum(1)
         ranks = torch.add(upper, weights, alpha=-0.5)
-        ranks[:, self.tied] = (upper[:, self.first] - weights[:, self.first] + upper[:, self.last]) / 2
+        if len(self.tied):
+            ranks[:, self.tied] = (upper[:, self.first] - weights[:, self.first] + upper[:, self.last]) / 2
         return ranks.sub_(upper[:, -1:] / 2)
 
 
@@ -41,7 +44,7 @@ def weighted_spearman(predicted: Tensor, observed: Tensor, weights: Tensor) -> T
         return values.gather(1, index.expand(len(values), -1))
 
     correlations = []
-    for batch in weights.split(max(2, BATCH_VALUES // len(rows))):
+    for batch in weights.float().split(max(2, BATCH_VALUES // len(rows))):
         in_model_order = pick(batch, rows).mul_(pick(batch, columns))
         pair_weights = pick(in_model_order, brain.order)
         x = pick(model.centred_ranks(in_model_order), brain.order)

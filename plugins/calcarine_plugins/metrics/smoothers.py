@@ -4,8 +4,6 @@ Both classes offer the residuals of the training stimuli, each predicted with it
 coefficients on the layer's basis. With R = I - H for the hat matrix H, a group's residuals are R_gg^-1 (Ry)_g.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,34 +12,32 @@ from calcarine import Fold, Layer
 from calcarine.linalg import contrast_eigh, double_centre, row_products
 
 
-def group_members(fold: Fold) -> list[Tensor]:
-    """For each group size, (group, member) positions among the training stimuli."""
-    order = np.argsort(fold.groups, kind="stable")
-    _, starts, sizes = np.unique(fold.groups[order], return_index=True, return_counts=True)
-    blocks = (order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes))
-    return [torch.as_tensor(block, device=fold.train.device) for block in blocks]
+class Groups:
+    """The groups of a fold's training stimuli, and the diagonal blocks of V diag(gains) V' that they pick out."""
 
+    def __init__(self, fold: Fold, vectors: Tensor) -> None:
+        order = np.argsort(fold.groups, kind="stable")
+        _, starts, sizes = np.unique(fold.groups[order], return_index=True, return_counts=True)
+        # For each size above one, (group, member) positions among the training stimuli.
+        members = (order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes[sizes > 1]))
+        self.members = [torch.as_tensor(rows, device=vectors.device) for rows in members]
+        self.vectors, self.squares = vectors, vectors.square()
 
-def _left_out(residuals: Tensor, members: list[Tensor], blocks_of: Callable[[Tensor], Tensor]) -> Tensor:
-    for rows in members:
-        blocks = blocks_of(rows)
-        if rows.shape[1] == 1:
-            residuals[rows] /= blocks
-        else:
-            residuals[rows] = torch.linalg.solve_ex(blocks, residuals[rows]).result
-    return residuals
-
-
-def _block_products(left: Tensor, right: Tensor) -> Tensor:
-    """(group, member, member) from two (group, member, k) arrays."""
-    return (left * right).sum(2, keepdim=True) if left.shape[1] == 1 else left @ right.mT
+    def left_out(self, residuals: Tensor, gains: Tensor, left: Tensor, right: Tensor, identity: float = 0) -> Tensor:
+        """From Ry, for R = identity + V diag(gains) V' - left right'."""
+        solved = residuals / (identity + self.squares @ gains - (left * right).sum(1))[:, None]
+        for rows in self.members:
+            blocks = (self.vectors[rows] * gains) @ self.vectors[rows].mT - left[rows] @ right[rows].mT
+            blocks.diagonal(dim1=1, dim2=2).add_(identity)
+            solved[rows] = torch.linalg.solve_ex(blocks, residuals[rows]).result
+        return solved
 
 
 class OwnSpectrum:
     """Decomposes the fold's own training stimuli: features by features if the layer is narrow."""
 
     def __init__(self, layer: Layer, fold: Fold, dtype: torch.dtype) -> None:
-        self.layer, self.fold, self.members = layer, fold, group_members(fold)
+        self.layer, self.fold = layer, fold
         if layer.narrow:
             features = layer.features[fold.train]
             features -= features.mean(0)
@@ -56,19 +52,15 @@ class OwnSpectrum:
         # Where the features fit the responses exactly, I - H would lose its small entries to cancellation.
         self.interpolates = len(self.values) >= len(fold.train) - 1
         self.vectors, self.responses = vectors.to(dtype), responses.to(dtype)
+        self.groups = Groups(fold, self.vectors)
 
     def left_out_residuals(self, penalty: float) -> Tensor:
-        gains = (penalty if self.interpolates else -self.values) / (self.values + penalty)
-        weighted = self.vectors * gains.to(self.vectors.dtype)
-        residuals = row_products(weighted, self.projected.T.to(weighted.dtype))
-
-        def blocks_of(rows: Tensor) -> Tensor:
-            blocks = _block_products(weighted[rows], self.vectors[rows])
-            if self.interpolates:
-                return blocks
-            return blocks + torch.eye(rows.shape[1], device=rows.device).to(blocks) - 1 / len(weighted)
-
-        return _left_out(residuals if self.interpolates else residuals.add_(self.responses), self.members, blocks_of)
+        gains = ((penalty if self.interpolates else -self.values) / (self.values + penalty)).to(self.vectors.dtype)
+        residuals = row_products(self.vectors, self.projected.T.to(gains.dtype) * gains)
+        if self.interpolates:
+            return self.groups.left_out(residuals, gains, self.vectors[:, :0], self.vectors[:, :0])
+        intercept = gains.new_full((len(residuals), 1), len(residuals) ** -0.5)
+        return self.groups.left_out(residuals.add_(self.responses), gains, intercept, intercept, identity=1)
 
     def coefficients(self, penalties: Tensor) -> Tensor:
         shrunk = self.projected / (self.values[:, None] + penalties)
@@ -79,18 +71,19 @@ class OwnSpectrum:
 
 
 class SharedSpectrum:
-    """Uses the one decomposition of a wide layer's whole Gram matrix.
+    """Uses the one decomposition of a layer's whole Gram matrix.
 
     With A = (K + penalty)^-1 over all stimuli, the training stimuli's own inverse is the Schur complement
     A_tt - A_to A_oo^-1 A_ot, where o is every other stimulus.
     """
 
     def __init__(self, layer: Layer, fold: Fold, dtype: torch.dtype) -> None:
-        self.fold, self.members = fold, group_members(fold)
+        self.layer = layer
         self.values, self.axes = layer.spectrum
         self.others = (fold.mask(self.axes) == 0).nonzero()[:, 0]
         self.projected = self.axes[fold.train].T @ fold.centred()
         self.inside, self.outside = self.axes[fold.train].to(dtype), self.axes[self.others].to(dtype)
+        self.groups = Groups(fold, self.inside)
 
     def left_out_residuals(self, penalty: float) -> Tensor:
         gains = ((self.values[0] + penalty) / (self.values + penalty)).to(self.inside.dtype)
@@ -99,12 +92,7 @@ class SharedSpectrum:
         cross, residuals = row_products(self.inside, both).tensor_split([count], dim=1)
         corner, outer = row_products(self.outside, both).tensor_split([count], dim=1)
         solved = row_products(cross, torch.linalg.inv_ex(corner.double()).inverse.to(gains.dtype))
-
-        def blocks_of(rows: Tensor) -> Tensor:
-            own = self.inside[rows]
-            return _block_products(own * gains, own) - _block_products(solved[rows], cross[rows])
-
-        return _left_out(residuals - row_products(solved, outer.T), self.members, blocks_of)
+        return self.groups.left_out(residuals - row_products(solved, outer.T), gains, solved, cross)
 
     def coefficients(self, penalties: Tensor) -> Tensor:
         outside = self.axes[self.others]
@@ -113,4 +101,5 @@ class SharedSpectrum:
             units = penalties == penalty
             weighted = outside / (self.values + penalty)
             shrunk[:, units] -= weighted.T @ torch.linalg.solve(weighted @ outside.T, outside @ shrunk[:, units])
-        return (self.axes @ shrunk).index_fill_(0, self.others, 0)
+        dual = (self.axes @ shrunk).index_fill_(0, self.others, 0)
+        return self.layer.features.T @ dual if self.layer.narrow else dual

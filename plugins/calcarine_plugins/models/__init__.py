@@ -17,7 +17,7 @@ def calcarine_models() -> list[ModelSpec]:
             argument="id",
         ),
         ModelSpec(
-            "features", f"{__name__}.stored_features:load", "Features in npy or netCDF files, set in a registry entry"
+            "features", f"{__name__}.stored_features:load", "Precomputed features in files, set in a registry entry"
         ),
         ModelSpec("pixels", f"{__name__}.baselines:pixels", "Baseline: the RGB values, at 64 x 64"),
         ModelSpec("gabor", f"{__name__}.baselines:gabor", "Baseline: Gabor energy at 4 scales and 8 orientations"),
