@@ -1,0 +1,1 @@
+"""Tables and a static site, made from a results folder alone. Nothing here imports torch."""

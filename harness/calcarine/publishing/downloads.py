@@ -1,0 +1,80 @@
+"""The files that a reader takes away: Markdown, CSV, LaTeX, BibTeX and netCDF."""
+
+import csv
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from calcarine.publishing.content import Content
+from calcarine.publishing.latex import latex_files
+from calcarine.results.store import AXES, write_netcdf
+from calcarine.results.tables import markdown
+
+LABELS = [*AXES, "baseline", "reduce", "simulated"]
+SCORES = ["status", "score", "ci_low", "ci_high", "scale", "direction", "rank", "rank_low", "rank_high", "tie_group"]
+DETAILS = ["raw", "ceiling", "ceiling_low", "peers", "peers_ci_low", "peers_ci_high", "best_layer", "reason", "note"]
+FACTS = ["parameters", "training", "objective", "species", "region", "method"]
+WHOLE_NUMBERS = ("rank", "rank_low", "rank_high", "tie_group", "parameters")
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+
+def download_files(content: Content) -> dict[str, bytes]:
+    texts = {
+        "downloads/leaderboard.md": _markdown(content),
+        "downloads/references.bib": content.bibliography.text(),
+        **{f"downloads/{name}.csv": _csv(frame) for name, frame in _frames(content).items() if len(frame)},
+        **latex_files(content),
+    }
+    arrays = {
+        "downloads/leaderboard.nc": content.board,
+        "downloads/layers.nc": content.layers,
+        "downloads/overall.nc": content.overall,
+        **{study.download: study.data for studies in content.studies.values() for study in studies},
+    }
+    return {path: text.encode() for path, text in texts.items()} | {path: _netcdf(at) for path, at in arrays.items()}
+
+
+def _markdown(content: Content) -> str:
+    """The labels say which models are baselines or reduced, in the overall tables too."""
+    labels = np.array([model.label for model in content.models], object)
+    board = content.board.assign_coords(model=labels, reduce=("model", [""] * len(labels)))
+    return markdown(board, content.overall.assign_coords(model=labels))
+
+
+def _frames(content: Content) -> dict[str, pd.DataFrame]:
+    marks = {
+        "baseline": ("model", [model.baseline for model in content.models]),
+        "reduce": ("model", content.board["reduce"].values),
+    }
+    scores = content.board.assign_coords(marks).to_dataframe(AXES).reset_index()
+    layers = content.layers.reset_coords()[["layer", "layer_raw", "simulated"]].assign_coords(marks)
+    curves = layers.to_dataframe([*AXES, "depth"]).reset_index()
+    ranks = content.overall[["rank", "rank_low", "rank_high", "mean_rank", "coverage", "columns"]].assign_coords(marks)
+    agreement = content.overall["agreement"].to_dataframe("kendall_tau").reset_index()
+    return {
+        "scores": scores[[*LABELS, *SCORES, *DETAILS, *FACTS]],
+        "layers": curves.loc[curves["layer"] != "", [*LABELS, "depth", "layer", "layer_raw"]],
+        "overall": ranks.to_dataframe(["suite", "model"]).reset_index(),
+        "agreement": agreement[agreement["metric"] != agreement["other_metric"]].dropna(),
+    }
+
+
+def _csv(frame: pd.DataFrame) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run such text as a formula."""
+        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+    texts = {name: frame[name].map(inert) for name in frame.select_dtypes(exclude=["number", "bool"])}
+    whole = {name: "Int64" for name in WHOLE_NUMBERS if name in frame}
+    return frame.assign(**texts).astype(whole).to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+
+
+def _netcdf(data: xr.Dataset) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        write_netcdf(data, path := Path(folder) / "data.nc")
+        return path.read_bytes()

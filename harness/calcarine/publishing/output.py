@@ -1,0 +1,86 @@
+"""Write into a folder that may hold other people's files, touching only those that an earlier call wrote."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import pydantic
+
+from calcarine.disk import replacing, writing
+from calcarine.errors import DataError, UsageError
+
+MANIFEST = ".calcarine-manifest.json"
+# Each path with the checksums it may have: two while it is being replaced, so that a killed call can be repeated.
+Manifest = dict[str, list[str]]
+_MANIFEST = pydantic.TypeAdapter(Manifest)
+# A manifest is believed only about paths of the kinds that are published.
+_PUBLISHED = re.compile(
+    r"\.nojekyll|(index|models|datasets|studies|trends|downloads)\.html"
+    r"|(assets|datasets|downloads|figures|models)(/[a-z0-9-]+)+\.(bib|css|csv|html|js|md|nc|png|tex)"
+)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Nothing is written if anything is in the way. A file that was edited since is no longer ours."""
+    with writing(folder):
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"Cannot publish into {folder}, which is a file.")
+        listed = _read_manifest(folder / MANIFEST)
+        found = {name: _checksum_at(folder, name) for name in sorted({*files, *listed})}
+        ours = {name: checksum for name, checksum in found.items() if checksum and checksum in listed.get(name, ())}
+        wanted = {name: _checksum(content) for name, content in files.items()}
+        changed = [name for name in files if found[name] != wanted[name]]
+        if in_the_way := [name for name in changed if found[name] is not None and name not in ours]:
+            others = f" and {len(in_the_way) - 1} more" if len(in_the_way) > 1 else ""
+            raise UsageError(
+                f"Nothing was published: something that Calcarine did not write, or that was edited since, is in "
+                f"the way of {folder / in_the_way[0]}{others}. Move it, or choose another folder."
+            )
+
+        before = {name: [checksum] for name, checksum in ours.items()}
+        _write_manifest(folder, before | {name: [*before.get(name, []), wanted[name]] for name in changed})
+        for name in changed:
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(files[name])
+        for name in ours.keys() - files.keys():
+            _remove(folder, name)
+        _write_manifest(folder, {name: [wanted[name]] for name in {*ours, *changed} & files.keys()})
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _checksum_at(folder: Path, name: str) -> str | None:
+    """None where the place is free. Empty where a link or a wrong kind of thing is at it, or on the way to it."""
+    path = folder
+    for part in name.split("/"):
+        if path.is_file() or (path := path / part).is_symlink():
+            return ""
+    if not path.exists():
+        return None
+    return _checksum(path.read_bytes()) if path.is_file() else ""
+
+
+def _remove(folder: Path, name: str) -> None:
+    (folder / name).unlink()
+    with suppress(OSError):  # a folder that holds anything stays
+        for parent in Path(name).parents[:-1]:
+            (folder / parent).rmdir()
+
+
+def _read_manifest(path: Path) -> Manifest:
+    if path.is_symlink():
+        raise DataError(f"{path} is a link, not a manifest that Calcarine wrote.")
+    try:
+        listed = _MANIFEST.validate_json(path.read_bytes()) if path.exists() else {}
+    except pydantic.ValidationError as error:
+        raise DataError(f"The manifest {path} is damaged. Publish into an empty folder.") from error
+    return {name: checksums for name, checksums in listed.items() if _PUBLISHED.fullmatch(name)}
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    with replacing(folder / MANIFEST) as scratch:
+        scratch.write_bytes(_MANIFEST.dump_json(dict(sorted(manifest.items())), indent=1) + b"\n")
