@@ -75,6 +75,10 @@ def _csv(frame: pd.DataFrame) -> str:
 
 
 def _netcdf(data: xr.Dataset) -> bytes:
+    data = data.copy()
+    for name, array in data.data_vars.items():  # old xarray lists these in an order that differs by process
+        if coordinates := sorted(str(other) for other in array.coords if other not in array.dims):
+            data.variables[name].encoding["coordinates"] = " ".join(coordinates)
     with tempfile.TemporaryDirectory() as folder:
         write_netcdf(data, path := Path(folder) / "data.nc")
         return path.read_bytes()

@@ -56,7 +56,7 @@ class Score:
 
     @property
     def text(self) -> str:
-        return f"{self.value:.3f}"
+        return f"{self.value:z.3f}"
 
     @property
     def interval(self) -> str:
