@@ -13,6 +13,7 @@ from sklearn.linear_model import Ridge as ReferenceRidge
 import calcarine
 from calcarine import Model, ModelError
 from calcarine.compute import Compute
+from calcarine.extraction.folding import folded
 from calcarine.extraction.network import Network
 from calcarine.models.checkpoints import load_checkpoint
 from calcarine.models.loading import load_model
@@ -213,3 +214,39 @@ def test_a_kept_fit_predicts_new_images_as_scikit_learn_does(layer, images_each)
     np.testing.assert_allclose(calcarine.Encoder.load("fit.nc", module, preprocess=to_tensor).predict(new), predicted)
     with pytest.raises(ModelError, match="other weights"):
         calcarine.Encoder.load("fit.nc", small_net(1), preprocess=to_tensor)
+
+
+def test_no_block_of_an_untrained_resnet_is_switched_off():
+    Path("registry.yaml").write_text("models: {m: {use: 'timm:resnet18', weights: untrained}}")
+    first, second = calcarine.features("m", random_images(2), layers=["layer1.0", "layer1.1"]).values()
+    assert np.abs(first - second).mean() > 0.1 * np.abs(first).mean()
+
+
+@pytest.mark.parametrize("layers", [["3"], ["0", "1", "2.0", "2"]])
+def test_folding_batch_norms_changes_no_layer(layers):
+    nn, images = torch.nn, random_images(70)
+    inner = nn.Sequential(nn.Conv2d(4, 4, 1))
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), inner, nn.BatchNorm2d(4))
+    batch = torch.stack([to_tensor(image) for image in images])
+    module(3 * batch)  # gives the norms statistics of their own
+    module.eval()
+    copy = folded(module, batch, [module.get_submodule(name) for name in layers])
+    assert sum(isinstance(part, nn.Identity) for part in copy) == (2 if layers == ["3"] else 0)
+    for name, found in calcarine.features(module, images, layers=layers, preprocess=to_tensor).items():
+        np.testing.assert_allclose(found, module[: int(name[0]) + 1](batch).detach().flatten(1), atol=1e-5)
+
+
+def test_batches_shrink_when_memory_runs_out():
+    class Cramped(torch.nn.Module):
+        def forward(self, x):
+            if len(x) > 5:
+                raise torch.OutOfMemoryError
+            return 2 * x
+
+    images = random_images(23)
+    found = calcarine.features(
+        torch.nn.Sequential(torch.nn.Tanh(), Cramped()), images, layers=["0", "1"], preprocess=to_tensor
+    )
+    expected = torch.stack([to_tensor(image) for image in images]).tanh().flatten(1)
+    np.testing.assert_allclose(found["0"], expected, atol=1e-6)
+    np.testing.assert_allclose(found["1"], 2 * expected, atol=1e-6)

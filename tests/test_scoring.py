@@ -102,6 +102,14 @@ def test_the_order_of_rows_does_not_matter(metric):
     xr.testing.assert_allclose(first[names], second[names], atol=1e-5)
 
 
+def test_labelled_features_are_matched_by_id():
+    x, recording = linear_problem()
+    order = np.random.RandomState(1).permutation(100)
+    labelled = xr.DataArray(x[order], {"image": recording.stimulus_ids[order]}, ("image", "feature"))
+    for features in (labelled, labelled.to_pandas()):
+        assert calcarine.score(features, recording, "cka")["raw"] == calcarine.score(x, recording, "cka")["raw"]
+
+
 @pytest.mark.parametrize("metric", ["ridge", "rsa"])
 def test_a_datasets_own_split_is_used(metric):
     x, recording = linear_problem(split=["Train"] * 70 + ["test"] * 30)

@@ -9,11 +9,12 @@ import numpy as np
 import xarray as xr
 
 from calcarine.compute import Compute
+from calcarine.data.feature_rows import in_image_order
 from calcarine.data.images import Stimuli, read_images
 from calcarine.data.recording import Recording
 from calcarine.errors import UsageError
 from calcarine.extraction.extract import raw_features
-from calcarine.extraction.network import NetworkReader
+from calcarine.extraction.forward import NetworkReader
 from calcarine.metric import Metric
 from calcarine.models.loading import ModelOptions, as_model, load_model, with_options
 from calcarine.models.model import Precomputed, Preprocess
@@ -123,7 +124,8 @@ def ready_model(
     name = type(model).__name__
     if isinstance(model, Mapping) or hasattr(model, "__array__"):
         arrays = {str(key): at for key, at in model.items()} if isinstance(model, Mapping) else {"features": model}
-        name, model = "features", Precomputed(lambda _name, _recording: arrays)
+        name = "features"
+        model = Precomputed(lambda _, recording: {key: in_image_order(at, recording) for key, at in arrays.items()})
     return ReadyModel(name, with_options(as_model(model, "The model"), ModelOptions(**given)), {}, compute)
 
 

@@ -1,5 +1,6 @@
 """Where Calcarine keeps downloads and caches, and how it writes files."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -25,7 +26,10 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CalcarineError(f"Cannot write {path}: {error.strerror or error}.") from error
+        cause = error.strerror or error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause = "its disk is full. What was stored is intact; free some space, and the same command resumes"
+        raise CalcarineError(f"Cannot write {path}: {cause}.") from error
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from calcarine.data.images import Stimuli, default_ids, read_images
 from calcarine.data.recording import Recording
 from calcarine.data.screen import on_screen
 from calcarine.errors import DataError, ModelError, UsageError
-from calcarine.extraction.network import NetworkReader
+from calcarine.extraction.forward import NetworkReader
 from calcarine.extraction.reader import Reader
 from calcarine.hashing import probes_agree
 from calcarine.layer import Layer
@@ -55,9 +55,13 @@ class Encoder:
         weights = torch.as_tensor(self.mapping["weights"].values)
         if reader.layers[self.layer].width != len(weights):
             raise ModelError(f"These images give the layer {self.layer!r} another size than those it was fitted on.")
-        rows: list[Tensor] = []
-        reader.stream([self.layer], lambda _name, _start, parts: rows.append(_flat(parts) @ weights), lambda _: None)
-        predicted = torch.cat(rows).numpy() + self.mapping["intercept"].values
+        rows = weights.new_empty(len(pictures), weights.shape[1])
+
+        def fill(_name: str, start: int, parts: list[Tensor]) -> None:
+            rows[start : start + len(parts[0])] = _flat(parts) @ weights
+
+        reader.stream([self.layer], fill, lambda _: None)
+        predicted = rows.numpy() + self.mapping["intercept"].values
         coords = {"image": default_ids(pictures), "unit": self.mapping["unit"].values}
         return xr.DataArray(predicted, coords, ("image", "unit"), "predicted")
 

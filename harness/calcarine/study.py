@@ -106,7 +106,7 @@ def run_study(
     folder = Path(out) / "studies" / name
     for stem, (figure, _) in findings.figures.items():
         with replacing(folder / f"{stem}.png") as scratch:
-            figure.savefig(scratch, format="png", dpi=200, metadata={"Software": None})
+            figure.savefig(scratch, format="png", dpi=200, bbox_inches="tight", metadata={"Software": None})
     data = findings.data.assign_attrs(
         format_version=FORMAT_VERSION,
         title=findings.title,

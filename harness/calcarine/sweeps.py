@@ -2,8 +2,7 @@
 
 import glob
 import math
-import os
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +29,11 @@ def _labelled(key: str, values: Any, folder: Path, where: str) -> dict[str, Any]
         values = sorted(glob.glob(pattern, root_dir=folder, recursive=True), key=natural_key)  # noqa: PTH207
         labels = [_file_label(name, pattern) for name in values]
     elif isinstance(values, list) and values:
-        common = os.path.commonprefix([str(value) for value in values]) + "*"
-        labels = [_file_label(str(value), common) if key == "weights" else f"{key}{value}" for value in values]
+        labels = [f"{key}{value}" for value in values]
+        if key == "weights":
+            folders = zip(*(Path(str(value)).parent.parts for value in values), strict=False)
+            shared = [same[0] for same in takewhile(lambda parts: len(set(parts)) == 1, folders)]
+            labels = [_file_label(str(value), str(Path(*shared, "*"))) for value in values]
     else:
         raise UsageError(f"{where}: sweep.{key} must be a list of values or a pattern of files, not {values!r:.80}.")
     if len(set(labels)) < len(labels):

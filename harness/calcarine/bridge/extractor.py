@@ -13,9 +13,10 @@ from calcarine.bridge.library import restrained
 from calcarine.compute import Compute, full_precision
 from calcarine.data.images import Stimuli, read_images
 from calcarine.extraction.extract import raw_features
+from calcarine.extraction.forward import NetworkReader
 from calcarine.extraction.hooks import WHOLE_MODEL, borrowed, named_modules
 from calcarine.extraction.inputs import prepare, stack
-from calcarine.extraction.network import Network, NetworkReader
+from calcarine.extraction.network import Network
 from calcarine.extraction.reader import Advance, Reader, Sink
 from calcarine.extraction.reductions import ReducedReader
 from calcarine.models.model import Model
@@ -34,7 +35,7 @@ class PreparedReader(NetworkReader):
     def stream(self, names: Sequence[str], sink: Sink, advance: Advance) -> None:
         device = self.network.compute.device
         with borrowed(self.network.module, device, self.trace.channels_last), full_precision(device):
-            self._run(self.inputs, 0, names, sink)
+            self.run(self.network.module, self.inputs, 0, names, sink)
         advance(len(self.inputs))
 
 

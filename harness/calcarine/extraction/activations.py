@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +33,7 @@ class Activations:
         self.name, self.shape, self.n_images, self.spill_to = name, shape, n_images, spill_to
         self.ordered = ordered
         self.pooled = torch.empty(n_images, shape.channels, dtype=shape.dtype, device=device)
-        self.values = _empty(0 if spill_to else n_images, shape.width, shape.dtype, device)
+        self.values = torch.empty(0 if spill_to else n_images, shape.width, dtype=shape.dtype, device=device)
         self.file = tempfile.TemporaryFile(dir=spill_to) if spill_to else None  # noqa: SIM115
 
     def add(self, start: int, tensors: list[Tensor]) -> None:
@@ -55,18 +54,21 @@ class Activations:
             columns.view(laid_out.shape).copy_(laid_out)
         if self.file and self.spill_to:
             with writing(self.spill_to):
+                self.file.seek(start * self.shape.width * self.shape.dtype.itemsize)
                 self.file.write(rows.numpy().data)
                 self.file.flush()
 
     def column_blocks(self, width: int) -> Iterator[Tensor]:
+        """A block is valid only until the next is asked for."""
         if self.file is None:
             yield from self.values.split(width, dim=1)
             return
         size = self.shape.dtype.itemsize
         stride = width * max(1, SPILL_READ_BYTES // (self.n_images * width * size))
+        buffer = torch.empty(self.n_images, min(stride, self.shape.width), dtype=self.shape.dtype)
         for first in range(0, self.shape.width, stride):
             count = min(stride, self.shape.width - first)
-            slab = _empty(self.n_images, count, self.shape.dtype, torch.device("cpu"))
+            slab = buffer[:, :count]
             for index, row in enumerate(slab.numpy()):
                 self.file.seek((index * self.shape.width + first) * size)
                 self.file.readinto(row.data)
@@ -76,10 +78,3 @@ class Activations:
         self.values = self.values.new_empty(0)
         if self.file:
             self.file.close()
-
-
-def _empty(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type != "cpu":
-        return torch.empty(rows, columns, dtype=dtype, device=device)
-    # numpy asks Linux for huge pages, which are several times quicker to fill.
-    return torch.from_numpy(np.empty((rows, columns), np.float64 if dtype == torch.float64 else np.float32))

@@ -10,7 +10,7 @@ from calcarine.data.images import Picture
 from calcarine.errors import ModelError, explain
 from calcarine.models.model import Preprocess
 
-BATCHES_AT_ONCE = 8
+BATCHES_AT_ONCE = 4
 
 
 def prepare(picture: Picture, preprocess: Preprocess) -> Tensor:

@@ -1,10 +1,9 @@
-"""A torch model: what it is, what its layers look like, and its pass over the images."""
+"""A torch model: what it is, and what its layers look like on the probe images."""
 
 import json
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -13,21 +12,16 @@ import torch
 from torch import Tensor
 
 from calcarine.compute import Compute, full_precision
-from calcarine.data.images import Stimuli
 from calcarine.errors import CalcarineError, ModelError, explain
 from calcarine.extraction.hooks import Address, borrowed, named_modules, run_with_hooks
-from calcarine.extraction.inputs import prepare, prepared_batches, stack
+from calcarine.extraction.inputs import prepare, stack
 from calcarine.extraction.layout import Part, find_parts
-from calcarine.extraction.probes import ProbeSizes, probe_pictures, probe_sizes, sketch
-from calcarine.extraction.reader import Advance, LayerShape, Sink
+from calcarine.extraction.probes import ProbeSizes, probe_pictures, sketch
+from calcarine.extraction.reader import LayerShape
 from calcarine.hashing import code_digest, digest
 from calcarine.models.blocks import default_layers
 from calcarine.models.model import Model
 from calcarine.models.preprocess import preprocess_of
-
-# Values in one batch of inputs. On a CPU, four 224-pixel images keep the activations in the cache.
-BATCH_VALUES = {"cpu": 4 * 3 * 224**2, "gpu": 64 * 3 * 224**2}
-MOST_BATCH_IMAGES = 128
 
 Outputs = dict[str, list[Tensor]]
 
@@ -118,8 +112,8 @@ class Network:
             parts = find_parts(three[name], two.get(name, []), _aspect(inputs[0]))
             if not parts:
                 raise ModelError(f"The layer {name!r} gives no tensor with one entry per image.")
-            values = _flat(parts, three[name])
-            self._check_values(name, values, _flat(parts, two[name]), three[name][parts[0].index].dtype)
+            values = flat_values(parts, three[name])
+            self._check_values(name, values, flat_values(parts, two[name]), three[name][parts[0].index].dtype)
             exact = any(three[name][part.index].dtype == torch.float64 for part in parts)
             dtype = torch.float64 if exact else torch.float32
             layers[name] = LayerShape(parts, dtype, sketch(values.numpy()), bool((values != values[0]).any()))
@@ -164,47 +158,6 @@ class Network:
         return batch.to(self.compute.device, self.input_dtype if batch.is_floating_point() else None)
 
 
-class NetworkReader:
-    """One network on one stimulus set."""
-
-    components: int | None = None
-
-    def __init__(self, network: Network, stimuli: Stimuli) -> None:
-        self.network = network
-        self.stimuli = stimuli
-        self.trace = network.trace(probe_sizes(stimuli))
-        self.layers = self.trace.layers
-        self.n_images = len(stimuli.pictures)
-        self.key = digest(network.key, stimuli.key)
-
-    def stream(self, names: Sequence[str], sink: Sink, advance: Advance) -> None:
-        network, trace, device = self.network, self.trace, self.network.compute.device
-        on_gpu = device.type != "cpu"
-        fitting = BATCH_VALUES["gpu" if on_gpu else "cpu"] // math.prod(trace.input_shape)
-        widest = max(self.layers[name].width for name in names)
-        size = max(2, min(fitting, MOST_BATCH_IMAGES, network.compute.spare_bytes() // (64 * widest)))
-        start = 0
-        with borrowed(network.module, device, trace.channels_last), full_precision(device):
-            for inputs in prepared_batches(self.stimuli.pictures, network.preprocess, size, ahead=on_gpu):
-                self._run(inputs, start, names, sink)
-                start += len(inputs)
-                advance(len(inputs))
-
-    def _run(self, inputs: list[Tensor], start: int, names: Sequence[str], sink: Sink) -> None:
-        waiting = set(names)
-
-        def receive(name: str, tensors: list[Tensor]) -> None:
-            sink(name, start, [part.images_first(tensors)[: len(inputs)] for part in self.layers[name].parts])
-            waiting.remove(name)
-
-        # A lone image is doubled, because a model's .squeeze() would drop its batch axis.
-        batch = stack(inputs * 2 if len(inputs) == 1 else inputs, self.trace.input_shape, self.trace.channels_last)
-        addresses = [Address.parse(name, self.network.modules) for name in names]
-        run_with_hooks(self.network.module, self.network.to_device(batch), addresses, receive, stop_early=True)
-        if waiting:
-            raise ModelError(f"The layer {min(waiting)!r} runs for some images and not for others.")
-
-
 def _tensor_digest(tensor: Tensor) -> str:
     data = tensor.detach().cpu().to_dense().contiguous().flatten().view(torch.uint8)
     return digest(str(tensor.dtype), tuple(tensor.shape), data.numpy())
@@ -214,7 +167,7 @@ def _aspect(image: Tensor) -> float:
     return image.shape[-2] / image.shape[-1] if image.ndim >= 2 else 1.0
 
 
-def _flat(parts: list[Part], tensors: list[Tensor]) -> Tensor:
+def flat_values(parts: list[Part], tensors: list[Tensor]) -> Tensor:
     return torch.cat([part.images_first(tensors).flatten(1).double() for part in parts], dim=1)
 
 

@@ -13,6 +13,7 @@ from calcarine.extraction.layout import Part, channel_axis
 from calcarine.hashing import digest
 
 # Receives a layer's name, the first row of a batch, and that batch's tensors with images first.
+# After running out of memory, a reader sends the same rows again in smaller batches.
 Sink = Callable[[str, int, list[Tensor]], None]
 Advance = Callable[[int], None]
 

@@ -35,7 +35,11 @@ def overall_ranks(
     return xr.Dataset(
         {name: (("suite", "model"), array) for name, array in arrays.items()}
         | {"columns": ("suite", np.array(counts, int)), "agreement": _agreement(board.sel(metric=metrics))},
-        {"suite": np.array(list(suites), str), "model": board["model"].values}
+        {
+            "suite": np.array(list(suites), str),
+            "model": board["model"].values,
+            "reduce": ("model", board["reduce"].values),
+        }
         | {name: np.array(metrics, str) for name in ("metric", "other_metric")},
         board.attrs,
     )

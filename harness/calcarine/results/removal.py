@@ -32,7 +32,7 @@ def remove(name: str, folder: str | Path, axis: str | None = None) -> tuple[str,
             if names not in gone and record.status != records[names].status:
                 store.write_record(replace(record, identities={}))
         for names in gone:
-            store._record_path(names).unlink(missing_ok=True)
+            store.delete_record(names)
         for cell in {record.cell for record in gone.values()} - used:
             if inside(store, cell):
                 (store.folder / cell).unlink()

@@ -7,7 +7,9 @@
 All are written by rename, so a kill or a second run never leaves half a file.
 """
 
+import errno
 import json
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,11 +21,12 @@ import numpy as np
 import xarray as xr
 
 from calcarine.disk import replacing
-from calcarine.errors import CalcarineError, DataError
+from calcarine.errors import DataError
 from calcarine.hashing import digest, probes_agree
 from calcarine.results.uncertainty import Estimate
 
 FORMAT_VERSION = 1
+NEARLY_FULL_BYTES = 2**20
 AXES = ("model", "dataset", "metric")
 NUMBERS = ("score", "raw", "ceiling", "ceiling_low", "ci_low", "ci_high", "peers", "peers_ci_low", "peers_ci_high")
 TEXTS = ("scale", "best_layer")
@@ -76,8 +79,10 @@ def write_netcdf(dataset: xr.Dataset, path: Path) -> None:
     with replacing(path) as scratch:
         try:
             dataset.to_netcdf(scratch, engine="netcdf4")
-        except RuntimeError as error:  # netCDF's word for a failed write
-            raise CalcarineError(f"Cannot write {path} ({error}). Is the disk full?") from error
+        except (RuntimeError, OSError) as error:
+            # netCDF reports a full disk as an HDF error, or as "Permission denied".
+            full = shutil.disk_usage(path.parent).free < NEARLY_FULL_BYTES
+            raise OSError(errno.ENOSPC if full else errno.EIO, getattr(error, "strerror", str(error))) from error
 
 
 def check_version(found: Any, path: Path) -> None:
@@ -121,6 +126,9 @@ class Store:
     def write_record(self, record: Record) -> None:
         with replacing(self._record_path(record.names)) as scratch:
             scratch.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}))
+
+    def delete_record(self, names: Names) -> None:
+        self._record_path(names).unlink(missing_ok=True)
 
     def write_suite(self, name: str, datasets: Sequence[str], metrics: Sequence[str]) -> None:
         suite = {"format_version": FORMAT_VERSION, "name": name, "datasets": [*datasets], "metrics": [*metrics]}

@@ -39,7 +39,7 @@ def model_label(name: str, reduction: str) -> str:
 
 
 def interval_text(low: float, high: float) -> str:
-    return f"[{low:.3f}, {high:.3f}]" if np.isfinite(low) else ""
+    return f"[{low:z.3f}, {high:z.3f}]" if np.isfinite(low) else ""
 
 
 def rank_text(low: float, high: float) -> str:
@@ -50,9 +50,9 @@ def scale_text(cell: xr.Dataset) -> str:
     """How a scored cell's column is to be read."""
     text = SCALES.get(name := str(cell["scale"].values), name)
     if np.isfinite(cell["ceiling"]):
-        text += f", ceiling {float(cell['ceiling']):.3f}"
+        text += f", ceiling {float(cell['ceiling']):z.3f}"
     if np.isfinite(cell["ceiling_low"]):
-        text += f" (lower bound {float(cell['ceiling_low']):.3f})"
+        text += f" (lower bound {float(cell['ceiling_low']):z.3f})"
     return text + ("; lower is better" if cell["direction"] == "lower" else "")
 
 
@@ -79,14 +79,14 @@ def tables(board: xr.Dataset) -> Iterator[Table]:
 def _rows(column: xr.Dataset, scored: xr.Dataset) -> Iterator[list[str]]:
     if np.isfinite(scored["peers"]):
         interval = interval_text(float(scored["peers_ci_low"]), float(scored["peers_ci_high"]))
-        yield ["", PEERS, f"{float(scored['peers']):.3f}", interval, ""]
+        yield ["", PEERS, f"{float(scored['peers']):z.3f}", interval, ""]
     values = {name: column[name].values for name in column.variables}
     for at in np.argsort(values["rank"], kind="stable"):
         label = model_label(values["model"][at], values["reduce"][at])
         if values["status"][at] == "ok":
             rank = rank_text(values["rank_low"][at], values["rank_high"][at])
             interval = interval_text(values["ci_low"][at], values["ci_high"][at])
-            yield [rank, label, f"{values['score'][at]:.3f}", interval, values["best_layer"][at]]
+            yield [rank, label, f"{values['score'][at]:z.3f}", interval, values["best_layer"][at]]
         elif values["status"][at] != "not-run":
             yield ["", label, MISSING[values["status"][at]], "", ""]
 
@@ -98,7 +98,7 @@ def overall_tables(overall: xr.Dataset) -> Iterator[Table]:
         rows = [
             [
                 rank_text(values["rank_low"][at], values["rank_high"][at]) or "unranked",
-                str(values["model"][at]),
+                model_label(values["model"][at], values["reduce"][at]),
                 f"{values['mean_rank'][at]:.2f}" if values["coverage"][at] == 1 else "",
                 f"{values['coverage'][at] * total:.0f} of {total}",
             ]
@@ -128,7 +128,7 @@ def comparison_table(comparison: xr.Dataset, first: str, second: str) -> Table:
             [
                 dataset + " (simulated)" * bool(cell["simulated"] and "simulated" not in dataset),
                 str(cell["metric"].values),
-                f"{float(cell['difference']):+.3f}",
+                f"{float(cell['difference']):+z.3f}",
                 interval_text(float(cell["ci_low"]), float(cell["ci_high"])),
                 f"{float(cell['p_adjusted']):.2g}" if cell["p_adjusted"] >= 0.001 else "<0.001",
                 str(cell["better"].values) or "tie",

@@ -13,7 +13,8 @@ from calcarine.data.images import Stimuli
 from calcarine.data.recording import Recording
 from calcarine.data.screen import on_screen
 from calcarine.errors import DataError, UsageError, suggest
-from calcarine.extraction.network import Network, NetworkReader
+from calcarine.extraction.forward import NetworkReader
+from calcarine.extraction.network import Network
 from calcarine.extraction.reader import ArrayReader, Reader
 from calcarine.extraction.reductions import ReducedReader
 from calcarine.hashing import digest, source_digest

@@ -1,13 +1,11 @@
 """Evaluate every combination into a results folder. One cell's failure costs only that cell."""
 
-import shutil
 from contextlib import closing
 
 import xarray as xr
 
 from calcarine.compute import Compute
 from calcarine.disk import writing
-from calcarine.errors import CalcarineError
 from calcarine.registry import Choice
 from calcarine.results.leaderboard import write_leaderboard
 from calcarine.results.store import Store
@@ -17,8 +15,6 @@ from calcarine.running.ledger import Ledger
 from calcarine.running.parts import Parts, Selection, Unready
 from calcarine.running.slots import Outcome, Slot
 from calcarine.running.workers import Workers
-
-NEARLY_FULL_BYTES = 2**20
 
 
 class Run:
@@ -58,21 +54,9 @@ class Run:
                     self._start_model(choice, parts, jobs)
                 jobs.finish()
         finally:
-            board = self._write_leaderboard()
-        return board
-
-    def _write_leaderboard(self) -> xr.Dataset:
-        try:
             with writing(self.store.folder):
-                return write_leaderboard(self.store)
-        except CalcarineError as error:
-            # netCDF reports a full disk as "Permission denied".
-            if shutil.disk_usage(self.store.folder).free > NEARLY_FULL_BYTES:
-                raise
-            raise CalcarineError(
-                f"Cannot write to {self.store.folder}: its disk is full. Stored cells are intact. "
-                "Free some space, and the same command resumes."
-            ) from error
+                board = write_leaderboard(self.store)
+        return board
 
     def _write_suite(self, suite: str, parts: Parts) -> None:
         earlier = self.store.suites().get(suite, {}).get("datasets", [])

@@ -1,5 +1,7 @@
 """A small fixed problem, on which a metric shows whether it still computes what it did."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import xarray as xr
@@ -34,6 +36,8 @@ def sample_problem() -> tuple[dict[str, Layer], Recording]:
 
 def score_sample(metric: Metric) -> xr.Dataset:
     layers, recording = sample_problem()
+    if "labels" not in metric.needs:
+        recording = replace(recording, categories=None)
     target = Target(recording, Stimuli.survey(recording.pictures), torch.device("cpu"))
     return evaluate(metric, list(layers), layers.__getitem__, target)
 

@@ -9,11 +9,10 @@ import numpy as np
 from pydantic import Field
 
 from calcarine import DataError, NotApplicableError, Precomputed, Recording
-from calcarine.data.axes import as_texts
-from calcarine.data.images import natural_key
-from calcarine.data.matching import FileIndex, first_repeated
+from calcarine.data.feature_rows import rows_by_id
 from calcarine.data.roles import has_role, listed
 from calcarine.hashing import digest
+from calcarine.names import natural_key
 from calcarine_plugins.datasets.files.arrays import Labels, annotate, data_variables
 from calcarine_plugins.datasets.files.formats import naming, open_variables
 from calcarine_plugins.datasets.files.variable import Variable
@@ -76,7 +75,7 @@ def _read_layers(path: Path, labels: Labels, order: Order, recording: Recording)
             axis = _image_axis(array, variables, labels)
             dims = ["stimulus" if at == axis else "feature" for at in range(len(array.shape))]
             ids = annotate(array, variables, labels).labels(dims).get("stimulus")
-            rows = _rows_in_order(array, axis, order, recording) if ids is None else _rows_by_id(ids, recording)
+            rows = _rows_in_order(array, axis, order, recording) if ids is None else rows_by_id(ids, recording)
             values = np.moveaxis(array.read(), axis, 0)
             name = "features" if path.suffix.lower() == ".npy" else array.name
             layers[name] = values if np.array_equal(rows, np.arange(len(values))) else values[rows]
@@ -111,24 +110,3 @@ def _rows_in_order(array: Variable, axis: int, order: Order, recording: Recordin
             "Save ids with the features, or set `order: natural` or `order: dataset`."
         )
     return natural if order == "natural" else own
-
-
-def _rows_by_id(labels: np.ndarray, recording: Recording) -> np.ndarray:
-    """Each image's row, by its stimulus id or else by its file. Rows for other images are passed over."""
-    ids = as_texts(labels)
-    if twice := first_repeated(ids):
-        raise DataError(f"The id {twice!r} has more than one row.")
-    row_of = {name: row for row, name in enumerate(ids)}
-    shown = recording.stimulus_ids[recording.picture_stimulus].tolist()
-    if all(name in row_of for name in shown) and not first_repeated(recording.stimulus_ids):
-        return np.array([row_of[name] for name in shown])
-    files = FileIndex(recording.pictures)
-    known = [name for name in ids if files.candidates(name)]
-    by_file = {at.name: row_of[name] for name, at in zip(known, files.find_all(known, "The ids"), strict=True)}
-    for name, picture in zip(shown, recording.pictures, strict=True):
-        if name not in row_of and picture.name not in by_file:
-            raise DataError(f"There is no row for the stimulus {name!r} ({picture.name}). The ids are {listed(ids)}.")
-    rows = [by_file.get(picture.name, -1) for picture in recording.pictures]
-    if any(row < 0 or row_of.get(name, row) != row for name, row in zip(shown, rows, strict=True)):
-        raise DataError(f"Some of the ids name stimuli, and some name files: {listed(ids)}. Use one kind.")
-    return np.array(rows)

@@ -2,6 +2,7 @@ from typing import Any
 
 import timm
 from huggingface_hub import try_to_load_from_cache
+from torch import nn
 
 from calcarine import Model, ModelError, UnavailableError
 from calcarine.errors import suggest
@@ -24,6 +25,11 @@ def load(name: str, pretrained: bool = True, arguments: dict[str, Any] | None = 
             f"The weights of timm:{name} could not be downloaded from huggingface.co. Run `calcarine download "
             f"timm:{name}` where there is a network, and copy the Hugging Face cache (HF_HOME) here."
         ) from error
+    if not pretrained:
+        # timm starts each residual branch at zero, which would leave most of an untrained network switched off.
+        for norm in module.modules():
+            if isinstance(norm, nn.BatchNorm2d | nn.GroupNorm | nn.LayerNorm) and norm.weight is not None:
+                norm.weight.data += not norm.weight.any()
     described: Any = module.pretrained_cfg
     tag, classes = described.get("tag") or "", described.get("num_classes")
     training, objective = training_of(described.get("architecture", ""), tag, bool(classes))

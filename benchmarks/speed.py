@@ -1,0 +1,97 @@
+"""Calcarine beside each peer on the same work: time, peak memory, and whether the answers agree.
+
+    python benchmarks/speed.py [CASE ...] [--brainscore-python PYTHON]
+
+Each side runs in a process of its own with an empty cache. Imports are not timed. Use an idle machine.
+"""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Case:
+    """Sides are `module:function` in this folder. The first is Calcarine, and ratios are against it."""
+
+    sides: tuple[str, ...]
+    rounds: int = 1
+    tolerance: float = 1e-3
+
+
+CASES = {
+    "v4": Case(
+        ("v4:pls_brainscore", "v4:bare_batch_4", "v4:bare_batch_8", "v4:bare_batch_32", "v4:five_metrics"), rounds=3
+    ),
+    "brainscore": Case(("v4:pls_brainscore", "peer_brainscore:five_layers"), tolerance=5e-4),
+    "pls": Case(("solvers:pls_fits", "solvers:pls_ikpls", "solvers:pls_score"), rounds=3),
+    "pls-sklearn": Case(("solvers:pls_fits", "solvers:pls_sklearn", "solvers:pls_score")),
+    "ridge": Case(("solvers:ridge_score", "solvers:ridge_himalaya"), tolerance=0.01),
+    "memory": Case(("scale:resnet50_in_4gb", "scale:resnet50_one_block")),
+    "stimuli": Case(("scale:ridge_3200", "scale:ridge_32000")),
+    "quick": Case(("quick:with_intervals",)),
+    "gpu": Case(("scale:resnet50_on_gpu", "scale:resnet50_last_block_on_cpu")),
+}
+
+
+def run_side(side, python):
+    with tempfile.TemporaryDirectory() as home:
+        environment = os.environ | {"CALCARINE_HOME": home, "CALCARINE_MIRROR": mirror()}
+        command = [python, str(Path(__file__).with_name("measure.py")), side]
+        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def mirror():
+    """The caches start empty, but downloads need not be repeated."""
+    from calcarine.downloads import downloads_folder
+
+    return os.environ.get("CALCARINE_MIRROR") or str(downloads_folder())
+
+
+def report(name, case, brainscore_python):
+    runs = {side: [] for side in case.sides}
+    for _ in range(case.rounds):  # interleaved, so that a drift in the machine's speed touches all sides
+        for side in case.sides:
+            runs[side].append(run_side(side, brainscore_python if side.startswith("peer_brain") else sys.executable))
+    seconds = {side: statistics.median(run["seconds"] for run in own) for side, own in runs.items()}
+    first, agreed = runs[case.sides[0]][0], True
+    for side, own in runs.items():
+        shared = [key for key in own[0]["answers"] if key in first["answers"]] if side != case.sides[0] else []
+        gap = max((np.abs(np.subtract(own[0]["answers"][at], first["answers"][at])).max() for at in shared), default=0)
+        agreed &= gap <= case.tolerance
+        print(
+            f"| {name} | {side.partition(':')[2]} | {seconds[side]:.2f} | {seconds[side] / seconds[case.sides[0]]:.2f} "
+            f"| {max(run['peak_bytes'] for run in own) / 1e9:.2f} | {f'{gap:.0e}' if shared else ''} "
+            f"| {own[0].get('note', '')} |",
+            flush=True,
+        )
+    return agreed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}; by default all that can run")
+    parser.add_argument("--brainscore-python", help="the Python of an environment that has the brainscore extra")
+    options = parser.parse_args()
+    left_out = {"gpu", *([] if options.brainscore_python else ["brainscore"])}
+    names = options.cases or [name for name in CASES if name not in left_out]
+    if unknown := set(names) - set(CASES):
+        parser.error(f"there is no case {unknown.pop()}")
+    print(f"{platform.platform()}, {os.cpu_count()} cores\n")
+    print("| case | side | seconds | over the first side | peak GB | answers differ by | note |\n" + "|---" * 7 + "|")
+    disagreeing = [name for name in names if not report(name, CASES[name], options.brainscore_python or sys.executable)]
+    sys.exit(f"The answers disagree in: {', '.join(disagreeing)}" if disagreeing else 0)
+
+
+if __name__ == "__main__":
+    main()

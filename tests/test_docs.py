@@ -1,0 +1,59 @@
+"""The examples in the docs run as written."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import calcarine
+from calcarine.registry import Registry
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
+
+
+def run_page(page, cli):
+    names = {"__name__": "example"}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(code, names)
+        elif language == "sh":
+            for line in code.splitlines():
+                status, printed = cli(*shlex.split(line)[1:])
+                assert status == 0, printed
+    return names
+
+
+def test_the_model_tutorial(cli):
+    names = run_page("docs/models.md", cli)
+    assert names["result"]["ci_low"] > 0
+    assert names["encoder"].predict(names["new_images"]).shape == (5, 60)
+    assert calcarine.load_leaderboard()["status"].sel(model="my-net") == "ok"
+
+
+def test_the_plugin_example(cli):
+    assert ((ratios := run_page("docs/plugins.md", cli)["result"]["ratio"]) > 1).all() and (ratios <= 20).all()
+
+
+@pytest.mark.parametrize("page", ["docs/models.md", "docs/registry.md"])
+def test_registry_examples_resolve(page):
+    Path("my_models.py").write_text("import calcarine\n@calcarine.hookimpl\ndef calcarine_models(): return []")
+    for code in (code for language, code in blocks(page) if language == "yaml"):
+        Path("registry.yaml").write_text(code)
+        known = Registry()
+        assert all(known.choose(axis, name).spec for axis, entries in known.entries.items() for name in entries)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
