@@ -7,9 +7,15 @@ import json
 import pkgutil
 import resource
 import sys
+import tempfile
 import time
 
+import xarray as xr
+
 if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        # xarray puts off its imports, Dask's among them, until the first file is written.
+        xr.Dataset({"x": ("x", [1.0])}).to_netcdf(f"{folder}/imports.nc")
     work = pkgutil.resolve_name(sys.argv[1])()
     start = time.perf_counter()
     answers = work()

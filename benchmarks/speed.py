@@ -46,6 +46,8 @@ CASES = {
 def run_side(side, python):
     with tempfile.TemporaryDirectory() as home:
         environment = os.environ | {"CALCARINE_HOME": home, "CALCARINE_MIRROR": mirror()}
+        for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+            environment.pop(name, None)  # these would hold the peers' numpy to an older processor's kernels
         command = [python, str(Path(__file__).with_name("measure.py")), side]
         done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import timm
 import torch
-import xarray as xr
 from PIL import Image
 from torchvision import transforms
 
@@ -17,9 +16,6 @@ from calcarine_plugins.datasets import cowley2023
 
 MODEL, SESSION = "resnet18.a1_in1k", "210325"
 LAYERS = ["layer1", "layer2", "layer3", "layer4", "global_pool"]
-
-# xarray puts off its imports, Dask's among them, until the first file is written.
-xr.Dataset({"x": ("x", [1.0])}).to_netcdf(Path(os.environ["CALCARINE_HOME"]) / "imports.nc")
 
 
 def _run(metrics):

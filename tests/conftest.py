@@ -7,6 +7,9 @@ import pytest
 
 from calcarine.cli import main
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # each core has a test process of its own
+
 MIRROR = Path(os.environ["CALCARINE_MIRROR"]).resolve() if os.environ.get("CALCARINE_MIRROR") else None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -117,8 +118,9 @@ class Stimuli:
             image = picture.open()
             return digest(image.size, image.tobytes()), image.size
 
+        chunks = [pictures[start : start + 64] for start in range(0, len(pictures), 64)]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            digests, sizes = zip(*pool.map(look, pictures), strict=True)
+            digests, sizes = zip(*chain.from_iterable(pool.map(lambda chunk: [*map(look, chunk)], chunks)), strict=True)
         return cls(pictures, digests, sizes)
 
     @property

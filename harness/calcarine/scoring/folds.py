@@ -23,7 +23,8 @@ class Fold:
     @cached_property
     def mean(self) -> Tensor:
         """(unit,): the mean training response."""
-        return self._responses[self.train].nanmean(0).nan_to_num_()
+        mean = self.mask(self._responses) @ self._responses / len(self.train)
+        return mean if mean.isfinite().all() else self._responses[self.train].nanmean(0).nan_to_num_()
 
     @property
     def responses(self) -> Tensor:
@@ -36,11 +37,32 @@ class Fold:
 
     def padded(self) -> Tensor:
         """(stimulus, unit): `centred`, with zeros in the rows of all other stimuli."""
-        return torch.zeros_like(self._responses).index_copy_(0, self.train, self.centred())
+        return (self._responses - self.mean).nan_to_num_().mul_(self.mask(self._responses)[:, None])
 
     def mask(self, like: Tensor) -> Tensor:
         """(stimulus,): 1 for training stimuli and 0 for the rest."""
         return like.new_zeros(len(self._responses)).index_fill_(0, self.train, 1)
+
+    @staticmethod
+    def cross_products(folds: Sequence["Fold"], matrix: Tensor) -> Tensor:
+        """(fold, column, unit): `matrix.T @ fold.padded()` for folds of the same responses.
+
+        Where most stimuli train, a fold's product is the whole one less the other stimuli's part.
+        """
+        products = matrix.new_empty(len(folds), matrix.shape[1], folds[0].n_units)
+        level = folds[0]._responses.mean(0)
+        responses, whole = folds[0]._responses - level, None
+        for product, fold in zip(products, folds, strict=True):
+            mask = fold.mask(matrix)
+            if len(folds) < 3 or 4 * len(fold.train) < 3 * len(matrix) or level.isnan().any():
+                product.copy_((fold.padded().T @ matrix).T)
+                continue
+            if whole is None:
+                whole, sums = matrix.T @ responses, matrix.sum(0)
+            others = matrix[mask == 0]
+            torch.addmm(whole, others.T, responses[mask == 0], alpha=-1, out=product)
+            product.addr_(sums - others.sum(0), fold.mean - level, alpha=-1)
+        return products
 
 
 def make_folds(splits: Sequence[Split], groups: np.ndarray, responses: Tensor) -> list[Fold]:

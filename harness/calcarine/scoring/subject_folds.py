@@ -17,6 +17,8 @@ from calcarine.scoring.target import Population
 
 # Responses handed to a metric at once, where its units are independent.
 BLOCK_VALUES = 2**24
+# Enough held-out stimuli to measure the noise in the fit; further splits need no half fits.
+HALVED_TEST_STIMULI = 600
 NUDGE = 0.1
 SPENT_FREEDOM = 2
 
@@ -39,6 +41,8 @@ class SubjectFolds:
         self.inner = inner_splits(self.splits, groups)
         trained, tested = (np.concatenate([getattr(s, side) for s in self.splits]) for side in ("train", "test"))
         self.share_in_both_roles = float(np.isin(trained, tested).mean())
+        before = np.cumsum([0, *(len(split.test) for split in self.splits[:-1])])
+        self.n_halved = int((before < HALVED_TEST_STIMULI).sum()) if self.share_in_both_roles else 0
 
     def predict(self, layer: Layer, rate: bool) -> tuple[list[Tensor], np.ndarray]:
         """Each split's held-out predictions and, with `rate`, the layer's merit on its training stimuli."""
@@ -51,7 +55,8 @@ class SubjectFolds:
         return values[: len(self.splits)], merits
 
     def half_fits(self, layer: Layer, indices: Sequence[int]) -> dict[int, HalfFits]:
-        if not self.share_in_both_roles:
+        """For those of the given splits that are among the first `n_halved`."""
+        if not (indices := [index for index in indices if index < self.n_halved]):
             return {}
         halves = [half for index in indices for half in half_splits(self.splits[index], self.groups, seed=index)]
         values, _ = self._fit(layer, halves)
@@ -82,7 +87,7 @@ class SubjectFolds:
 
     def statistics(self, predictions: Sequence[Tensor], weights: Tensor | None = None) -> Tensor:
         """(draw, split, unit), under (draw, stimulus) weights or with every stimulus counted once."""
-        pairs = zip(predictions, self.splits, strict=True)
+        pairs = zip(predictions, self.splits, strict=False)  # there may be predictions for the first splits only
         return torch.stack([self._statistic(predicted, split, weights) for predicted, split in pairs], dim=1)
 
     def raw(self, predictions: Sequence[Tensor]) -> Tensor:
@@ -103,7 +108,10 @@ class SubjectFolds:
             moved = plain + widening * (self.statistics(predictions, weights) - plain)
             values = centre + shares / shares.nanmean(1, keepdim=True) * (moved - centre)
             if halves:
-                values += self._training_noise(halves, resamples.weights(draws - 1)) * self.share_in_both_roles**0.5
+                noise = self._training_noise(halves, resamples.weights(draws - 1))
+                values[:, : self.n_halved] += (
+                    noise * (self.share_in_both_roles * len(self.splits) / self.n_halved) ** 0.5
+                )
             summaries.append(self.metric.summarise(values).view(2, -1))
         return torch.cat(summaries, dim=1)
 
@@ -113,7 +121,7 @@ class SubjectFolds:
         A stimulus's noise meets another's twice: when one is tested on a fit to the other, and the reverse.
         Reweighting tested stimuli shows one meeting. This repeats it for the part of the fit that is noise.
         """
-        fits = [halves[index] for index in range(len(self.splits))]
+        fits = [halves[index] for index in range(self.n_halved)]
         up, down = (self.statistics([at.mean + sign * NUDGE * at.noise for at in fits], weights) for sign in (1, -1))
         drawn, mirrored = ((up - down) / (2 * NUDGE)).nan_to_num_().chunk(2)
         return torch.cat([drawn - mirrored, mirrored - drawn]) / 2

@@ -1,4 +1,7 @@
-"""Partial least squares from inner products alone, for many folds at once."""
+"""Partial least squares for many folds at once, in whichever space is smaller: stimuli or features.
+
+Each component's direction comes from M = Y'XX'Y, units by units. Only M is deflated, by a rank-2 update.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from calcarine_plugins.metrics.directions import top_eigenvectors
 
 BATCH_VALUES = 2**24
 
-# From M = Y'KY (fold, unit, unit) and each unit's axis in that space, to a component's direction (fold, unit).
+# From M (fold, unit, unit) and the first unit's axis in that space, to a component's direction (fold, unit).
 Direction = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -26,63 +29,93 @@ class PLS(LinearMetric):
         return top_eigenvectors(products)
 
     def fit(self, layer: Layer, folds: Sequence[Fold]) -> Iterator[LinearMap]:
-        step = max(1, BATCH_VALUES // (layer.n_stimuli * folds[0].n_units))
+        count = min(self.components, layer.n_features, layer.n_stimuli - 1)
+        solve = _among_features if layer.narrow else _among_stimuli
+        step = max(1, BATCH_VALUES // (layer.basis.shape[1] * folds[0].n_units))
         for start in range(0, len(folds), step):
             batch = folds[start : start + step]
-            responses = torch.stack([fold.padded() for fold in batch])
-            masks = torch.stack([fold.mask(responses) for fold in batch])
-            duals, loadings = pls_components(layer, responses, masks, self.components, self.direction)
-            for fold, dual, loading in zip(batch, duals, loadings, strict=True):
-                weights = (dual @ layer.features).T if layer.narrow else dual.T
-                yield LinearMap.through_the_mean(layer, fold, weights @ loading)
+            masks = torch.stack([fold.mask(layer.basis) for fold in batch])
+            # Y for a wide layer, X'Y for a narrow one. What `solve` returns second, times this, is the loadings.
+            if layer.narrow:
+                targets = Fold.cross_products(batch, layer.features)
+            else:
+                targets = torch.stack([fold.padded() for fold in batch])
+            weights, readers = solve(layer, *_fewest_units(targets), masks, count, self.direction)
+            for fold, weight, loadings in zip(batch, weights, readers @ targets, strict=True):
+                yield LinearMap.through_the_mean(layer, fold, weight.T @ loadings)
 
 
-def pls_components(
-    layer: Layer, responses: Tensor, masks: Tensor, count: int, direction: Direction
+def _fewest_units(targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The targets in no more columns than they have rows, and the axis of the first unit that varies."""
+    sizes = torch.linalg.vector_norm(targets, dim=1)
+    first = (sizes > 1e-12 * sizes.amax(1, keepdim=True)).int().argmax(1)
+    first_unit = torch.nn.functional.one_hot(first, targets.shape[2]).to(targets.dtype)
+    if targets.shape[2] <= targets.shape[1]:
+        return targets, first_unit
+    axes, triangle = torch.linalg.qr(targets.mT)
+    return triangle.mT, (first_unit[:, None] @ axes)[:, 0]
+
+
+def _centred(scores: Tensor, masks: Tensor) -> Tensor:
+    """(fold, stimulus): less each fold's training mean, and zero outside its training stimuli."""
+    return (scores - (scores * masks).sum(1, keepdim=True) / masks.sum(1, keepdim=True)) * masks
+
+
+def _less(rows: Tensor, along: Tensor, subtracted: Tensor) -> Tensor:
+    """Each fold's row, less its products with the rows of `along` times the rows of `subtracted`."""
+    return rows - ((rows[:, None] @ along.mT) @ subtracted)[:, 0]
+
+
+def _deflate(products: Tensor, loading: Tensor, cross: Tensor, square: Tensor) -> None:
+    cross = cross - 0.5 * square[:, None] * loading
+    products.baddbmm_(torch.stack([loading, cross], dim=2), torch.stack([cross, loading], dim=1), alpha=-1)
+
+
+def _among_stimuli(
+    layer: Layer, y: Tensor, first_unit: Tensor, masks: Tensor, count: int, direction: Direction
 ) -> tuple[Tensor, Tensor]:
-    """Dual weights (fold, component, stimulus) and loadings (fold, component, unit).
-
-    `responses` is (fold, stimulus, unit), centred, and zero where `masks` (fold, stimulus) is. The centred
-    predictions are K duals' loadings. Neither K nor the responses are deflated, only Y'KY, by a rank-2 update.
-    """
-    n_folds, n_stimuli, n_units = responses.shape
-    count = min(count, layer.n_features, n_stimuli - 1)
-    first_varying = (responses.abs().amax(1) > 1e-12 * responses.abs().amax((1, 2))[:, None]).int().argmax(1)
-    first_unit = torch.nn.functional.one_hot(first_varying, n_units).to(responses.dtype)
-    y = responses
-    if n_units > n_stimuli:
-        # The units span no more dimensions than there are stimuli.
-        axes, triangle = torch.linalg.qr(responses.mT)
-        y, first_unit = triangle.mT * masks[..., None], (first_unit[:, None] @ axes)[:, 0]
-
-    def kernel(rows: Tensor) -> Tensor:
-        """Each fold's row times its own centred Gram matrix."""
-        product = (rows @ layer.features) @ layer.features.T if layer.narrow else rows @ layer.gram
-        return (product - (product * masks).sum(1, keepdim=True) / masks.sum(1, keepdim=True)) * masks
-
-    def without(scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        overlap = rows[:, None] @ scores.mT
-        return rows - (overlap @ scores)[:, 0], overlap
-
-    projected = y.mT @ layer.basis
-    products = projected @ (projected.mT if layer.narrow else y)
-    scores, duals = y.new_zeros(2, n_folds, count, n_stimuli)
+    """Dual weights and orthonormal scores, both (fold, component, stimulus), from Y (fold, stimulus, unit)."""
+    products = (y.mT @ layer.gram) @ y
+    duals, scores = y.new_zeros(2, len(y), count, layer.n_stimuli)
     total = torch.linalg.vector_norm(y, dim=(1, 2)) ** 2
     for index in range(count):
         earlier = scores[:, :index]
-        mixture, _ = without(earlier, (direction(products, first_unit)[:, None] @ y.mT)[:, 0])
-        score = kernel(mixture)
-        size = mixture.square().sum(1)
-        alive = ((score * mixture).sum(1) > layer.noise_floor * size) & (size > 1e-20 * total)
+        mixture = _less((direction(products, first_unit)[:, None] @ y.mT)[:, 0] * masks, earlier, earlier)
+        image, size = _centred(mixture @ layer.gram, masks), mixture.square().sum(1)
+        alive = ((image * mixture).sum(1) > layer.noise_floor * size) & (size > 1e-20 * total)
         if not alive.any():
             break
-        score, overlap = without(earlier, score)
+        score = _less(image, earlier, earlier)
         scale = torch.where(alive, 1 / score.norm(dim=1), 0.0)[:, None]
-        duals[:, index] = (mixture - (overlap @ duals[:, :index])[:, 0]) * scale
+        duals[:, index] = (mixture - ((image[:, None] @ earlier.mT) @ duals[:, :index])[:, 0]) * scale
         scores[:, index] = score = score * scale
 
-        image, _ = without(earlier, kernel(score))
-        loading, cross = (torch.stack([score, image], dim=1) @ y).unbind(1)
-        cross = cross - 0.5 * (score * image).sum(1, keepdim=True) * loading
-        products.baddbmm_(torch.stack([loading, cross], dim=2), torch.stack([cross, loading], dim=1), alpha=-1)
-    return duals, scores @ responses
+        image = _centred(score @ layer.gram, masks)
+        loading, cross = (torch.stack([score, _less(image, earlier, earlier)], dim=1) @ y).unbind(1)
+        _deflate(products, loading, cross, (score * image).sum(1))
+    return duals, scores
+
+
+def _among_features(
+    layer: Layer, xy: Tensor, first_unit: Tensor, masks: Tensor, count: int, direction: Direction
+) -> tuple[Tensor, Tensor]:
+    """Weights (fold, component, feature) that give orthonormal scores, from X'Y (fold, feature, unit)."""
+    products = xy.mT @ xy
+    weights, patterns = xy.new_zeros(2, len(xy), count, layer.n_features)
+    total = torch.linalg.vector_norm(xy, dim=(1, 2))
+    for index in range(count):
+        rotations, earlier = weights[:, :index], patterns[:, :index]
+        covariance = _less((direction(products, first_unit)[:, None] @ xy.mT)[:, 0], rotations, earlier)
+        weight = _less(covariance, earlier, rotations)
+        score = _centred(weight @ layer.features.T, masks)
+        length, size = score.norm(dim=1), weight.norm(dim=1)
+        alive = (length**2 > layer.noise_floor * size**2) & (covariance.norm(dim=1) > 1e-10 * total)
+        if not alive.any():
+            break
+        scale = torch.where(alive, 1 / length, 0.0)[:, None]
+        weights[:, index] = weight = weight * scale
+        patterns[:, index] = pattern = (score * scale) @ layer.features
+
+        loading, cross = (torch.stack([weight, _less(pattern, earlier, rotations)], dim=1) @ xy).unbind(1)
+        _deflate(products, loading, cross, pattern.square().sum(1))
+    return weights, weights
