@@ -40,7 +40,8 @@ def test_files_are_copied_and_text_stays_text(lab, cli):
     assert status == 0 and "'it_s_mine'" in printed and "layers of V1, V2, V4." in printed
     assert runpy.run_path("out/model.py")["get_bibtex"]("it_s_mine") == CITATION
     assert sorted(file.read_text() for file in Path("out/bundle").rglob("*.txt")) == ["1", "2", "3"]
-    assert [line.split("==")[0] for line in Path("out/requirements.txt").read_text().split()] == ["calcarine", "torch"]
+    own, library = Path("out/requirements.txt").read_text().splitlines()
+    assert "calcarine @ " in own and library.startswith("torch==")
     assert not Path("out/region_layer_map").exists()
 
 

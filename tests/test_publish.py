@@ -161,14 +161,18 @@ def test_records_that_lead_out_of_the_folder_are_refused(results):
         calcarine.publish(out="site")
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [({"scale": "raw"}, "v4 / pls"), ({"ceiling": 0.5}, "ceilings"), ({"layer_raw": [1, 2]}, "damaged")],
-)
-def test_scores_that_cannot_share_a_column_are_refused(fault, message):
+@pytest.mark.parametrize("change", [{"scale": "raw"}, {"ceiling": 0.5}])
+def test_scores_on_different_scales_never_share_a_column(change):
     write_cell("results", ONE, 0.5)
-    write_cell("results", ("twin", "v4", "pls"), 0.5, **fault)
-    with pytest.raises(calcarine.DataError, match=message):
+    write_cell("results", ("twin", "v4", "pls"), 0.5, **change)
+    calcarine.publish(out="site")
+    statuses = pd.read_csv("site/downloads/scores.csv").set_index("model")["status"]
+    assert statuses.to_dict() == {ONE[0]: "not-run", "twin": "ok"}
+
+
+def test_a_damaged_record_is_refused():
+    write_cell("results", ONE, 0.5, layer_raw=[1, 2])
+    with pytest.raises(calcarine.DataError, match="damaged"):
         calcarine.publish(out="site")
 
 

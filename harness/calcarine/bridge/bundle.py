@@ -1,10 +1,11 @@
 """Copy what a model's name stands for into one folder: its registry entry, local code and files."""
 
 import ast
+import json
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from importlib.metadata import entry_points, packages_distributions, version
+from importlib.metadata import distribution, entry_points, packages_distributions
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,18 @@ def write_bundle(registry: Registry, choice: Choice, name: str, folder: Path, in
         entry[key] = _with_copies(written, checked.get(key), folder, Path("files", key))
     content = {"plugins": [plugin.name] if plugin else [], "models": {name: entry}}
     (folder / REGISTRY).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
-    # A local suffix such as +cpu names a build that PyPI does not hold.
-    return [f"{package}=={version(package).split('+')[0]}" for package in sorted(packages)]
+    return [_requirement(package) for package in sorted(packages)]
+
+
+def _requirement(package: str) -> str:
+    """What did not come from an index is never asked of one, where its name may be a stranger's."""
+    installed = distribution(package)
+    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    if not origin:
+        return f"{package}=={installed.version.split('+')[0]}"  # PyPI holds no build such as +cpu
+    if "vcs_info" in origin and origin["url"].startswith("https://") and "@" not in origin["url"]:
+        return f"{package} @ {origin['vcs_info']['vcs']}+{origin['url']}@{origin['vcs_info']['commit_id']}"
+    return f"# {package} @ ADDRESS"
 
 
 def _copy_code(plugin: Path, imported: list[str], folder: Path) -> set[str]:

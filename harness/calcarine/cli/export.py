@@ -23,5 +23,6 @@ def export(
     if submission.open_regions:
         regions = ", ".join(submission.open_regions)
         say(f"Brain-Score will search for the layers of {regions}. To fix them yourself, set region_layers.")
-    say(f"Brain-Score installs {', '.join(submission.requirements)} with pip.")
-    say("In requirements.txt, put the address of any of those that you did not get from PyPI.")
+    for line in submission.requirements:
+        if line.startswith("#"):
+            say(f"Complete the line `{line}` in requirements.txt: that package was not installed from PyPI.")

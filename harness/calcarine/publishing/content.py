@@ -19,7 +19,6 @@ from calcarine.results.overall import overall_ranks
 from calcarine.results.store import AXES, Names, Record, Store
 from calcarine.results.tables import SCALES, dataset_title, scale_text
 
-SAME_CEILING = 1e-3
 Kind = TypeVar("Kind", bound=Entry)
 
 
@@ -89,11 +88,6 @@ def _column(
 ) -> Column:
     scored = part.isel(model=part["status"].values == "ok")
     first, ceilings = scored.isel(model=0), scored["ceiling"].values
-    if len(set(scored["scale"].values)) > 1 or np.ptp(ceilings) > SAME_CEILING:
-        raise DataError(
-            f"The scores of {dataset.name} / {metric.name} have different scales or ceilings, so they cannot share "
-            "a column. Run all of its models again."
-        )
     values = {name: part[name].values.tolist() for name in part.data_vars}
     cells = {}
     for place, model in enumerate(models):

@@ -18,6 +18,8 @@ from calcarine.results.ranks import rank_variables
 from calcarine.results.store import AXES, FORMAT_VERSION, NUMBERS, TEXTS, Names, Record, Store, write_netcdf
 from calcarine.results.tables import markdown
 
+SAME_CEILING = 1e-3
+
 # Coordinate: its axis, its key in that axis's description, and its value where that is unknown.
 COORDINATES = {
     "parameters": ("model", "parameters", np.nan),
@@ -46,14 +48,28 @@ def current(records: Iterable[Record]) -> dict[Names, Record]:
         for axis, name in zip(AXES, record.names, strict=True)
         if axis in record.identities
     }
-    kept = {}
-    for record in records:
-        kept[record.names] = record
+    newest_in_column = {record.names[1:]: record for record in records if record.status == "ok"}
+
+    def change(record: Record) -> str | None:
         for axis, name in zip(AXES, record.names, strict=True):
             if axis in record.identities and not record.identities[axis].matches(latest[axis, name]):
-                reason = f"The {axis} has changed since this cell was scored."
-                kept[record.names] = replace(record, status="not-run", reason=reason, cell="", summary={})
+                return axis
+        if record.status == "ok" and not _same_scale(record, newest_in_column[record.names[1:]]):
+            return "scale or ceiling"
+        return None
+
+    kept = {}
+    for record in records:
+        if what := change(record):
+            reason = f"The {what} has changed since this cell was scored."
+            record = replace(record, status="not-run", reason=reason, cell="", summary={})
+        kept[record.names] = record
     return kept
+
+
+def _same_scale(one: Record, other: Record) -> bool:
+    ceilings = [record.summary.get("ceiling") or 0 for record in (one, other)]
+    return one.summary.get("scale") == other.summary.get("scale") and abs(ceilings[0] - ceilings[1]) <= SAME_CEILING
 
 
 def assemble(records: dict[Names, Record]) -> tuple[xr.Dataset, xr.Dataset]:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -90,14 +91,19 @@ def check_version(found: Any, path: Path) -> None:
         raise DataError(f"{path} has format version {found}, but this Calcarine reads {FORMAT_VERSION}.")
 
 
+def _cell_name(key: str, probes: Probes) -> str:
+    return f"cells/{key}-{digest(probes)[:8]}.nc"
+
+
 class Store:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
 
     def find_cell(self, key: str, probes: Probes) -> tuple[str, xr.Dataset] | None:
         """The intact cell with this key whose model and metric answered their probes alike."""
-        for path in sorted((self.folder / "cells").glob(f"{key}-*.nc")):
-            cell = f"cells/{path.name}"
+        # On the machine that made it the probes agree to the bit, and a large folder need not be listed.
+        others = (f"cells/{path.name}" for path in (self.folder / "cells").glob(f"{key}-*.nc"))
+        for cell in chain([_cell_name(key, probes)], others):
             try:
                 result = self.read_cell(cell)
             except DataError:
@@ -107,7 +113,7 @@ class Store:
         return None
 
     def write_cell(self, key: str, probes: Probes, result: xr.Dataset) -> str:
-        cell = f"cells/{key}-{digest(probes)[:8]}.nc"
+        cell = _cell_name(key, probes)
         stamped = result.assign_attrs(format_version=FORMAT_VERSION, probes=json.dumps(probes))
         write_netcdf(stamped, self.folder / cell)
         return cell
@@ -161,5 +167,6 @@ def _reading(path: Path) -> Iterator[dict[str, Any]]:
 
 def _read_record(path: Path) -> Record:
     with _reading(path) as content:
-        identities = {axis: Identity(**at) for axis, at in content["identities"].items()}
-        return Record(**content | {"names": tuple(content["names"]), "identities": identities})
+        content["names"] = tuple(content["names"])
+        content["identities"] = {axis: Identity(**at) for axis, at in content["identities"].items()}
+        return Record(**content)
