@@ -73,6 +73,11 @@ def test_a_mistyped_id_gets_close_matches(use, hint):
         load(f"'{use}'")
 
 
+def test_pretrained_weights_never_get_a_random_head():
+    with pytest.raises(ModelError, match="random head"):
+        load("{use: resnet18, arguments: {num_classes: 10}}")
+
+
 def test_gabor_channels_prefer_their_own_orientation():
     stripes = np.tile(128 + 100 * np.sin(np.arange(128) * np.pi / 2), (128, 1)).astype(np.uint8)
     energy = calcarine.features("gabor", [stripes, stripes.T])["energy"].reshape(2, 32, -1).mean(2)
@@ -214,6 +219,9 @@ def test_a_kept_fit_predicts_new_images_as_scikit_learn_does(layer, images_each)
     np.testing.assert_allclose(calcarine.Encoder.load("fit.nc", module, preprocess=to_tensor).predict(new), predicted)
     with pytest.raises(ModelError, match="other weights"):
         calcarine.Encoder.load("fit.nc", small_net(1), preprocess=to_tensor)
+    module.load_state_dict(small_net(1).state_dict())
+    with pytest.raises(ModelError, match="has changed"):
+        encoder.predict(new)
 
 
 def test_no_block_of_an_untrained_resnet_is_switched_off():

@@ -1,6 +1,7 @@
 """Models that break other tools of this kind."""
 
 import copy
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -185,3 +186,15 @@ def test_twenty_layers_of_200000_units_fit_in_one_gigabyte(monkeypatch):
     peaks = [int(subprocess.check_output([sys.executable, "-c", WIDE_LAYERS, width])) for width in ("200000", "192")]
     assert peaks[0] * 1024 < 1e9
     np.testing.assert_allclose(np.load("200000.npy"), np.load("192.npy"), atol=1e-6)
+
+
+@pytest.mark.parametrize("draw", [torch.rand, np.random.rand, lambda _: random.random()])
+def test_a_transform_that_acts_once_in_a_million_is_refused(draw):
+    with pytest.raises(ModelError, match="training transform"):
+        calcarine.features(small_net(), IMAGES, preprocess=lambda image: to_tensor(image) * bool(draw(1) > 1e-6))
+
+
+@pytest.mark.parametrize(("images", "message"), [(IMAGES[0], "one image"), ({"a.png", "b.png"}, "no order")])
+def test_one_image_or_a_set_is_not_taken_for_a_list(images, message):
+    with pytest.raises(calcarine.DataError, match=message):
+        features(small_net(), "0", images=images)

@@ -80,6 +80,11 @@ def test_one_entry_sweeps_over_checkpoints_or_seeds():
         known.choose("models", "random")
 
 
+def test_an_installed_entry_can_be_amended_under_its_own_name():
+    choice = registry("models: {resnet18: {use: resnet18, layers: [layer4]}}").choose("models", "resnet18")
+    assert (choice.use, choice.options) == ("timm:resnet18.a1_in1k", {"layers": ["layer4"]})
+
+
 def test_every_installed_suite_resolves():
     known = Registry()
     assert all(known.select(suite)["models"] for suite in known.suites)

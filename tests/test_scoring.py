@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from scipy.spatial.distance import pdist, squareform
@@ -106,7 +107,8 @@ def test_labelled_features_are_matched_by_id():
     x, recording = linear_problem()
     order = np.random.RandomState(1).permutation(100)
     labelled = xr.DataArray(x[order], {"image": recording.stimulus_ids[order]}, ("image", "feature"))
-    for features in (labelled, labelled.to_pandas()):
+    brainio = xr.DataArray(x[order].T, {"stimulus_id": ("presentation", order)}, ("neuroid", "presentation"))
+    for features in (labelled, labelled.to_pandas(), brainio, pd.DataFrame(x[order]).assign(stimulus_id=order)):
         assert calcarine.score(features, recording, "cka")["raw"] == calcarine.score(x, recording, "cka")["raw"]
 
 
@@ -217,3 +219,47 @@ def test_a_metric_where_lower_is_better_picks_the_lowest_layer():
     x, recording = linear_problem()
     result = calcarine.score({"part": x[:, :2], "all": x}, recording, SquaredError())
     assert (result["best_layer"], result["scale"]) == ("all", "raw")
+
+
+def test_stimuli_shown_once_lower_the_ceiling_as_they_lower_raw():
+    x, recording = linear_problem(600, features=4, units=20, repeats=10)
+    recording.responses[150:, 1:] = np.nan
+    assert float(calcarine.score(x, recording, "ridge")["score"]) == pytest.approx(1, abs=0.08)
+    assert calcarine.score(x, recording, "cka")["scale"] == "raw"
+
+
+def test_the_ceiling_leaves_out_the_differences_between_groups_as_raw_does():
+    random, groups = np.random.RandomState(0), np.arange(400) // 40
+    x = 2 * random.randn(10, 4)[groups] + random.randn(400, 4)
+    responses = (x @ random.randn(4, 20))[:, None] + 4 * random.randn(400, 4, 20)
+    recording = Recording.from_arrays(random_images(400), responses, DIMS, groups=groups)
+    assert float(calcarine.score(x, recording, "ridge")["score"]) == pytest.approx(1, abs=0.08)
+
+
+def test_a_subjects_units_of_measurement_change_no_ceiling():
+    x, recording = linear_problem(units=12, subjects=list("abc") * 4)
+    louder = replace(recording, responses=recording.responses * np.tile([100, 1, 1], 4))
+    names = ["score", "ceiling", "peers", "ci_low"]
+    xr.testing.assert_allclose(calcarine.score(x, louder, "cka")[names], calcarine.score(x, recording, "cka")[names])
+
+
+def test_small_groups_are_gathered_into_folds_large_enough_to_correlate():
+    x, recording = linear_problem(116, groups=np.r_[[0] * 50, [1] * 50, 2 + np.arange(16) // 2])
+    assert min(len(test) for _, test in folds_of(calcarine.score(x, recording, "ridge"), recording)) >= 4
+    with pytest.raises(calcarine.NotApplicableError, match="too few to correlate"):
+        calcarine.score(x, replace(recording, groups=None, split=np.arange(116).astype(str)), "ridge")
+
+
+def test_regions_may_have_different_numbers_of_folds():
+    x, recording = linear_problem(60, regions=["V4"] * 5 + ["IT"] * 3)
+    recording.responses[30:, :, 5:] = np.nan
+    assert (calcarine.score(x, recording, "ridge")["fold_layer"] != "").sum("fold").values.tolist() == [10, 7]
+
+
+def test_one_subjects_rdm_on_a_hundredfold_scale_barely_moves_the_ceiling():
+    random = np.random.RandomState(0)
+    x = random.randn(30, 50)
+    rdms = pdist(x, "correlation") + 0.2 * random.randn(4, 435)
+    even, uneven = (Recording.from_arrays(random_images(30), rdms=rdms * [[gain], [1], [1], [1]]) for gain in (1, 100))
+    ceilings = [float(calcarine.score(x, recording, "rsa")["ceiling"]) for recording in (even, uneven)]
+    assert ceilings[1] == pytest.approx(ceilings[0], abs=0.04)

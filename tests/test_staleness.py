@@ -148,3 +148,47 @@ def test_a_damaged_file_is_made_again(pattern):
     (path,) = Path().glob(pattern)
     path.write_bytes(path.read_bytes()[:500])
     assert run(out="results" if "cells" in pattern else "other")["score"].item() == before
+
+
+@pytest.mark.parametrize("change", [DATA_EDIT, MODEL_EDITS[0]], ids=["dataset", "model"])
+def test_a_failed_run_brings_back_no_outdated_score(change):
+    run(["mine", "pixels"], ["a", "b"])
+    edit(*change)
+    outdated = run()["status"] == "not-run"
+    edit("lab.py", change[2], "absent=1" if change is DATA_EDIT else "absent()")
+    assert outdated.any() and ((run()["status"] == "not-run") == outdated).all()
+
+
+def test_a_score_outlives_its_checkpoint_which_no_other_entry_sees():
+    edit("lab.py", "def model():", "NET = Net()\n\ndef model():")
+    edit("lab.py", "Model(Net(),", "Model(NET,")
+    torch.save(small_net(5).state_dict(prefix="body."), "last.pt")
+    Path("registry.yaml").write_text("plugins: [lab.py]\nmodels: {tuned: {use: mine, weights: last.pt}}")
+    alone, board = run(out="alone")["score"].item(), run(["tuned", "mine"])["score"]
+    assert board.sel(model="mine").item() == alone != board.sel(model="tuned").item()
+    Path("last.pt").unlink()
+    assert run("tuned")["score"].equals(board)
+
+
+def test_regions_that_a_recording_no_longer_has_leave_the_leaderboard(cli):
+    edit("lab.py", "noise=1.0", "regions=['V4', 'IT'] * 4")
+    assert list(run(datasets=["a", "a-v4"])["dataset"].values) == ["a-IT", "a-V4"]
+    edit("lab.py", "'IT'", "'PIT'")
+    assert list(run(datasets=["a", "b"])["dataset"].values) == ["a-PIT", "a-V4", "b"]
+    assert cli("remove", "a")[0] == 0
+    assert list(calcarine.load_leaderboard()["dataset"].values) == ["b"]
+
+
+def test_features_for_a_further_dataset_keep_the_scores_and_the_suite_incomplete_until_then():
+    for name, count in (("a", 60), ("b", 50)):
+        np.save(name, np.random.RandomState(0).randn(count, 5))
+    registry = (
+        "plugins: [lab.py]\nsuites: {s: {datasets: [a, b], metrics: [cka]}}\nmodels: {f: {use: features, files: %s}}"
+    )
+    Path("registry.yaml").write_text(registry % "{a: a.npy}")
+    calcarine.run("s", models="f")
+    assert calcarine.load_overall()["coverage"].item() == 0.5
+    Path("registry.yaml").write_text(registry % "{a: a.npy, b: b.npy}")
+    assert (run("f", "b", "cka")["status"] == "ok").all()
+    np.save("a", np.random.RandomState(1).randn(60, 5))
+    assert run("f", "b", "cka")["status"].values.ravel().tolist() == ["not-run", "ok"]

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import calcarine
-from calcarine import DataError, NotApplicableError
+from calcarine import DataError, UnavailableError
 from files_support import DIMS, register, save_images
 
 N = 48
@@ -52,7 +52,7 @@ def test_every_format_gives_the_score_of_the_array():
 
 @pytest.mark.parametrize("dataset", ["other", "mine-pilot"])
 def test_another_dataset_with_the_same_ids_is_not_applicable(dataset):
-    with pytest.raises(NotApplicableError, match=f"none for '{dataset}'"):
+    with pytest.raises(UnavailableError, match=f"none for '{dataset}'"):
         score("net.npy", dataset)
 
 

@@ -21,7 +21,15 @@ from calcarine.models.model import Precomputed, Preprocess
 from calcarine.progress import progress_bars
 from calcarine.registry import Choice, Registry
 from calcarine.running.job import Cell, Job
-from calcarine.running.ready import ReadyDataset, ReadyMetric, ReadyModel, describe, load_recording, ready_regions
+from calcarine.running.ready import (
+    ReadyDataset,
+    ReadyMetric,
+    ReadyModel,
+    describe,
+    load_recording,
+    load_regions,
+    ready_regions,
+)
 from calcarine.scoring.evaluate import as_metric
 
 Layers = Sequence[str] | str | None
@@ -104,7 +112,7 @@ def ready_datasets(data: Recording | str, registry: str | Path | None, compute: 
     if not isinstance(data, str):
         raise UsageError(f"data is of type {type(data).__name__}. Give a name, or use Recording.from_arrays.")
     choice = Registry(registry).choose("datasets", data)
-    return ready_regions(data, load_recording(choice), describe(choice), compute)
+    return load_regions(choice, compute)
 
 
 def ready_model(
@@ -113,7 +121,10 @@ def ready_model(
     given: dict[str, Any] = {}
     if layers is not None:
         # Layers that the caller names also replace any that the model fixes for a region.
-        given |= {"layers": [layers] if isinstance(layers, str) else list(map(str, layers)), "region_layers": {}}
+        given |= {
+            "layers": [str(layers)] if isinstance(layers, str | int) else list(map(str, layers)),
+            "region_layers": {},
+        }
     if preprocess is not None:
         given["preprocess"] = preprocess
     if isinstance(model, str):
@@ -132,7 +143,10 @@ def ready_model(
 def _join_regions(results: list[xr.Dataset], regions: list[str]) -> xr.Dataset:
     """Scores along `region`. Each unit belongs to one region, so units stay on one axis."""
     shared = [result.drop_dims(["unit", "held_out", "pair"], errors="ignore") for result in results]
-    joined = xr.concat(shared, "region", data_vars="all", join="outer", combine_attrs="drop_conflicts")
+    shared = [result.assign_coords(fold=range(result.sizes["fold"])) for result in shared]
+    joined = xr.concat(
+        shared, "region", data_vars="all", join="outer", combine_attrs="drop_conflicts", fill_value={"fold_layer": ""}
+    )
     joined = joined.assign_coords(region=regions).assign(note=("region", [at.attrs["note"] for at in results]))
     if "unit_raw" in results[0]:
         labelled = (

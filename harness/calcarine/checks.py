@@ -16,7 +16,7 @@ from calcarine.metric import EncodingMetric, Metric, ScoringMetric, SimilarityMe
 from calcarine.models.loading import load_model
 from calcarine.models.model import Model
 from calcarine.registry import Choice, Registry
-from calcarine.running.ready import ReadyMetric, describe, load_recording, ready_regions
+from calcarine.running.ready import ReadyMetric, load_regions
 from calcarine.scoring.sample import sample_problem, score_sample
 
 KINDS = ("models", "datasets", "metrics")
@@ -56,7 +56,7 @@ def _check_model(choice: Choice) -> Report:
 
 def _check_dataset(choice: Choice) -> Report:
     compute = Compute.choose("cpu")
-    first, second = (ready_regions(choice.name, load_recording(choice), describe(choice), compute) for _ in range(2))
+    first, second = (load_regions(choice, compute) for _ in range(2))
     if [at.identity for at in first] != [at.identity for at in second]:
         raise CalcarineError(f"{choice.name} holds other data each time it loads. Seed what is random in it.")
     passed = ["loads", "is deterministic", "has readable images"]

@@ -38,6 +38,13 @@ class Compute:
         """What the budget leaves beside all that the process holds now."""
         return max(self.memory - psutil.Process().memory_info().rss, LEAST_WORKING_BYTES)
 
+    def spare_solver_bytes(self) -> int:
+        """The same where the matrices live. On CUDA that includes what torch has reserved and is not using."""
+        if self.device.type != "cuda":
+            return self.spare_bytes()
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + unused
+
     @contextmanager
     def task(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
         """A progress bar. Yields the function that advances it."""
@@ -88,7 +95,7 @@ def _bytes(size: str | int) -> int:
     except pydantic.ValidationError as error:
         raise UsageError(f"memory is {size!r}, but should be a size such as 8GB.") from error
     if count < LEAST_WORKING_BYTES:
-        raise UsageError(f"memory is {size!r}, which is too little. Give a size with a unit, such as 8GB.")
+        raise UsageError(f"memory is {size!r}, but must be at least 128MiB. Give a size such as 8GB.")
     return count
 
 

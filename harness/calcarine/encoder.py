@@ -1,5 +1,6 @@
 """Keep the fitted mapping from a layer to the units, and predict responses to new images with it."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from calcarine.data.recording import Recording
 from calcarine.data.screen import on_screen
 from calcarine.errors import DataError, ModelError, UsageError
 from calcarine.extraction.forward import NetworkReader
+from calcarine.extraction.network import Network
 from calcarine.extraction.reader import Reader
 from calcarine.hashing import probes_agree
 from calcarine.layer import Layer
@@ -49,6 +51,9 @@ class Encoder:
         network, pictures = self.model.network, read_images(images)
         if network is None:
             raise UsageError("Precomputed features cannot see new images. Use features @ weights + intercept.")
+        network = Network(network.model, network.compute)  # the caller may have changed the module since
+        if not _answers_alike(network, self.mapping):
+            raise ModelError("The model has changed since it was fitted. Fit a copy of each checkpoint, or fit again.")
         degrees = self.mapping.attrs.get("degrees")
         stimuli = on_screen(Stimuli.survey(pictures), degrees, network.model.visual_degrees)
         reader = self.model.reduced(NetworkReader(network, stimuli))
@@ -82,13 +87,12 @@ class Encoder:
         """Read a saved mapping, for the model that it was fitted to. Any other model is refused."""
         try:
             mapping = xr.load_dataset(path, engine="netcdf4")
-            layer, sizes, probe = mapping.attrs["layer"], mapping.attrs["probe_sizes"], mapping.attrs["probe"]
+            layer, view = mapping.attrs["layer"], mapping.attrs["view"]
         except (OSError, KeyError) as error:
             raise DataError(f"{path} is not a saved encoder.") from error
         check_version(mapping.attrs["format_version"], Path(path))
         ready = ready_model(model, [layer], preprocess, registry, Compute.choose(device))
-        same_view = ready.network and _view(ready) == mapping.attrs["view"]
-        if not (ready.network and same_view and probes_agree(ready.network.probes([sizes])[sizes], [probe])):
+        if not (ready.network and _view(ready) == view and _answers_alike(ready.network, mapping)):
             raise ModelError(f"{path} was fitted to a model with other weights, preprocessing or options.")
         return cls(mapping, ready)
 
@@ -128,6 +132,11 @@ def fit(
         sizes = next(iter(cell.model.network.probes([])))
         mapping.attrs |= {"probe_sizes": sizes, "probe": cell.reader.layers[name].probe, "view": _view(cell.model)}
     return Encoder(mapping, cell.model)
+
+
+def _answers_alike(network: Network, mapping: xr.Dataset) -> bool:
+    layers = network.trace(tuple(map(tuple, json.loads(mapping.attrs["probe_sizes"])))).layers
+    return probes_agree([layers[mapping.attrs["layer"]].probe], [mapping.attrs["probe"]])
 
 
 def _view(model: ReadyModel) -> str:

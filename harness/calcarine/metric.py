@@ -58,6 +58,8 @@ class EncodingMetric(ScoringMetric):
     rates_layers: ClassVar[bool] = False
     # True to fit and summarise all subjects' units as one population.
     pools_subjects: ClassVar[bool] = False
+    # False for the textbook ceiling: over all stimuli at once, and doubled by Spearman-Brown whatever the repeats.
+    fits_ceiling_to_folds: ClassVar[bool] = True
     # True if no unit's prediction depends on another unit, so that the harness may pass them in blocks.
     independent_units: ClassVar[bool] = False
 

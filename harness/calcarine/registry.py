@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class Choice:
     folder: Path = Path()
     where: str = ""
     region: str | None = None
+    whole: str | None = None  # the dataset that `name` is WHOLE-REGION of
 
     @property
     def use(self) -> str:
@@ -48,6 +50,11 @@ class Registry:
         self.entries: dict[str, dict[str, Entry]] = {
             axis: {name: entry for file in files for name, entry in file.entries[axis].items()} for axis in AXES
         }
+        for axis, user in product(AXES, files[1:]):
+            # An entry that uses its own name builds on the installed one.
+            for name, entry in user.entries[axis].items():
+                if entry.use == name and (base := files[0].entries[axis].get(name)):
+                    self.entries[axis][name] = replace(entry, use=base.use, options=base.options | entry.options)
         self.sweeps = {axis: {name: at for file in files for name, at in file.sweeps[axis].items()} for axis in AXES}
         self.suites = {name: suite for file in files for name, suite in file.suites.items()}
 
@@ -58,14 +65,14 @@ class Registry:
     def choose(self, kind: str, name: str, where: str = "", seen: tuple[str, ...] = ()) -> Choice:
         """Resolve a registry entry, a plugin, a member of a family or a dataset's region."""
         entries, specs = self.entries.get(kind, {}), self.catalog.specs[kind]
-        if name in self.sweeps.get(kind, {}) and not seen:
+        if name in self.sweeps.get(kind, {}):
             raise UsageError(f"{name!r} is a sweep; name one member. {suggest('', self.members(kind, name))}")
         if name in entries and name not in seen:
             entry = entries[name]
             where = f"{entry.file}: {kind}.{name}"
             base = self.choose(kind, entry.use, where, (*seen, name))
             options = base.options | entry.options
-            return replace(base, name=name, options=options, folder=entry.file.parent, where=where)
+            return replace(base, name=name, options=options, folder=entry.file.parent, where=where, whole=None)
 
         if name in specs and not specs[name].argument:
             return Choice(name, specs[name], where=name)
@@ -75,7 +82,7 @@ class Registry:
         if kind == "datasets":
             for whole in sorted({*entries, *specs} - {*seen}, key=len, reverse=True):
                 if name.startswith(f"{whole}-"):
-                    return replace(self.choose(kind, whole), name=name, region=name[len(whole) + 1 :])
+                    return replace(self.choose(kind, whole), name=name, whole=whole, region=name[len(whole) + 1 :])
 
         prefix = f"{where}: " if where else ""
         if name in seen:
@@ -99,6 +106,8 @@ class Registry:
             specs = self.catalog.specs[kind]
             if name in self.names(kind) or name.partition(":")[0] in specs:
                 return kind, self.choose(kind, name)
+        if "datasets" in kinds and any(name.startswith(f"{whole}-") for whole in self.entries["datasets"]):
+            return "datasets", self.choose("datasets", name)
         known = [known for kind in kinds for known in self.names(kind)]
         raise UsageError(f"{name!r} is not among the {' or '.join(kinds)}. {suggest(name, known)}")
 

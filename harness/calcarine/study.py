@@ -12,7 +12,7 @@ import xarray as xr
 
 from calcarine.compute import Compute
 from calcarine.disk import replacing
-from calcarine.errors import UnavailableError, UsageError
+from calcarine.errors import NotApplicableError, UnavailableError, UsageError
 from calcarine.extraction.extract import extracted
 from calcarine.layer import Layer
 from calcarine.models.loading import load_model
@@ -21,7 +21,7 @@ from calcarine.progress import progress_bars
 from calcarine.registry import Choice, Registry
 from calcarine.results.store import FORMAT_VERSION, write_netcdf
 from calcarine.running.job import library_versions
-from calcarine.running.ready import ReadyDataset, ReadyMetric, ReadyModel, describe, load_recording, ready_regions
+from calcarine.running.ready import ReadyDataset, ReadyMetric, ReadyModel, describe, load_regions
 from calcarine.scoring.evaluate import per_stimulus
 
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ class StudyContext:
     def datasets(self) -> list[ReadyDataset]:
         loaded = []
         for choice in self.selection["datasets"]:
-            with self._skipping(choice):
-                loaded += ready_regions(choice.name, load_recording(choice), describe(choice), self.compute)
+            with self.skipping(choice.name):
+                loaded += load_regions(choice, self.compute)
         return loaded
 
     @cached_property
@@ -60,7 +60,7 @@ class StudyContext:
     def models(self) -> Iterator[ReadyModel]:
         """One at a time, so that their weights are not all held at once."""
         for choice in self.selection["models"]:
-            with self._skipping(choice):
+            with self.skipping(choice.name):
                 yield ReadyModel(choice.name, load_model(choice), describe(choice), self.compute)
 
     def layers(self, model: ReadyModel, dataset: ReadyDataset) -> dict[str, Layer]:
@@ -71,11 +71,14 @@ class StudyContext:
             return {name: per_stimulus(layers[name], dataset.target) for name in names}
 
     @contextmanager
-    def _skipping(self, choice: Choice) -> Iterator[None]:
+    def skipping(self, what: str) -> Iterator[None]:
+        """Go on without something that is unavailable or does not apply, and say so in the summary."""
         try:
             yield
         except UnavailableError:
-            self.notes.append(f"{choice.name} was unavailable.")
+            self.notes.append(f"{what} was unavailable.")
+        except NotApplicableError as error:
+            self.notes.append(f"{what} was left out. {error}")
 
 
 def run_study(

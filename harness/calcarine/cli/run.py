@@ -19,7 +19,7 @@ from calcarine.cli.common import (
     open_registry,
     say,
 )
-from calcarine.cli.show import print_problems, print_tables
+from calcarine.cli.show import print_overall, print_problems, print_tables
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -82,7 +82,13 @@ def _print_results(work: "Run", board: "xr.Dataset", out: Path) -> Counter[str]:
 
     this_run = assemble(work.outcomes)[0]
     print_tables(board.sel(dataset=this_run["dataset"].values))
+    if work.suite:
+        print_overall(out)
     print_problems(this_run)
+    if outdated := sum("has changed since" in reason for reason in board["reason"].values.flat):
+        complain(
+            f"Stored scores left off the leaderboard, since what they name has changed: {outdated}. Run them again."
+        )
     counts = Counter[str](record.status for record in work.outcomes.values())
     others = [f"{count} {status}" for status, count in sorted(counts.items()) if status != "ok"]
     say(", ".join([f"{counts['ok']} scored ({work.reused} reused)", *others]) + f". See {out / 'leaderboard.nc'}")

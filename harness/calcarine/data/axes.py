@@ -19,6 +19,8 @@ def check_size(shape: Sequence[int], what: str) -> None:
 
 def as_numbers(values: Any, what: str) -> np.ndarray:
     """A float64 copy, with masked entries as NaN."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
     try:
         if np.iscomplexobj(values):
             raise TypeError("they are complex")

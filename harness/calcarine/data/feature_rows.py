@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 
 from calcarine.data.axes import as_texts
+from calcarine.data.frames import labelled_rows
 from calcarine.data.matching import FileIndex, first_repeated
 from calcarine.data.recording import Recording
 from calcarine.data.roles import listed
@@ -14,15 +13,9 @@ from calcarine.errors import DataError
 
 
 def in_image_order(features: Any, recording: Recording) -> Any:
-    """A DataFrame or DataArray is matched by the labels of its first axis, unless they only count from 0."""
-    labels = None
-    if isinstance(features, pd.DataFrame | pd.Series):
-        labels = features.index
-    elif isinstance(features, xr.DataArray):
-        labels = features.indexes.get(features.dims[0])
-    if labels is None or labels.equals(pd.RangeIndex(len(labels))):
-        return features
-    return np.asarray(features)[rows_by_id(np.asarray(labels), recording)]
+    """A DataFrame or DataArray that has ids for its first axis is matched by them."""
+    values, ids = labelled_rows(features, "features")
+    return values if ids is None else values[rows_by_id(np.asarray(ids), recording)]
 
 
 def rows_by_id(labels: np.ndarray, recording: Recording) -> np.ndarray:

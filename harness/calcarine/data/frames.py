@@ -54,6 +54,22 @@ def labelled_rdms(rdms: Any) -> Labelled:
     return Labelled(values, ("stimulus", "other"), {"stimulus": rows or columns, "other": columns or rows})
 
 
+def labelled_rows(array: Any, what: str) -> tuple[Any, Any]:
+    """An array with a row per image, and the rows' ids if it has any."""
+    if isinstance(array, xr.DataArray):
+        if later := [dim for dim in array.dims[1:] if has_role(dim, "stimulus") or dim == "presentation"]:
+            array = array.transpose(later[0], ...)
+        return array.values, _annotated(array, what).labels(["stimulus", *["feature"] * (array.ndim - 1)]).get(
+            "stimulus"
+        )
+    if isinstance(array, pd.DataFrame | pd.Series):
+        frame = _indexed_by_id(array) if isinstance(array, pd.DataFrame) else array
+        if _holds_row_numbers(frame.index):
+            raise DataError(_ROW_NUMBERS.format(what))
+        return _frame_values(frame, what), _index_ids(frame.index, what)
+    return array, None
+
+
 def aligned_labels(values: Any, length: int, roster: Roster | None, what: str) -> np.ndarray | None:
     """One label per stimulus or unit. A Series or DataArray with ids of its own is matched by them."""
     ids = None

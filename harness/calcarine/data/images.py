@@ -46,6 +46,14 @@ class Picture:
 
 def read_images(source: Any) -> tuple[Picture, ...]:
     """A folder or zip in natural order, or a sequence of paths, PIL images or arrays in its own order."""
+    if isinstance(source, set | frozenset):
+        raise DataError("A set of images has no order. Give a list.")
+    shape = getattr(source, "shape", ())
+    is_file = (
+        isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in SUFFIXES and Path(source).is_file()
+    )
+    if is_file or isinstance(source, Image.Image) or (len(shape) == 3 and shape[2] in (3, 4) and shape[1] > 4):
+        raise DataError("This is one image, where several are expected. Put it in a list.")
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         pictures = _from_folder(path) if path.is_dir() else _from_zip(path)

@@ -21,8 +21,8 @@ ROLES = {
     "response": _spellings("response value rate firingrate spike spikecount count beta"),
     "category": _spellings("category categories class"),
     "group": _spellings("group", "id"),
-    "split": _spellings("split fold traintest"),
-    "region": _spellings("region area roi"),
+    "split": _spellings("split fold traintest traintestsplit"),
+    "region": _spellings("region area roi brainregion brainarea"),
     "subject": _spellings("subject participant animal monkey", "id"),
 }
 STIMULUS_LABELS = ("category", "group", "split")

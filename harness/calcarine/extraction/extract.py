@@ -26,7 +26,7 @@ class CachedLayers:
     def __init__(self, paths: dict[str, Path], compute: Compute) -> None:
         self.paths, self.compute = paths, compute
         # Metrics add an eigendecomposition of the same size to each layer that is kept.
-        self.keep = 8 * sum(path.stat().st_size for path in paths.values()) < compute.spare_bytes()
+        self.keep = 8 * sum(path.stat().st_size for path in paths.values()) < compute.spare_solver_bytes()
         self.kept: dict[str, Layer] = {}
 
     def __getitem__(self, name: str) -> Layer:
@@ -60,7 +60,8 @@ def _extract(
     with ExitStack() as files:
         for name, spill in spills.items():
             ordered = with_features or reader.layers[name].width < n
-            activations = Activations(name, reader.layers[name], n, compute.device, folder if spill else None, ordered)
+            device = compute.solver if reader.layers[name].dtype == torch.float64 else compute.device
+            activations = Activations(name, reader.layers[name], n, device, folder if spill else None, ordered)
             held[name] = files.enter_context(closing(activations))
         with compute.task(f"{label}: images", n) as advance:
             reader.stream(list(held), lambda name, start, tensors: held[name].add(start, tensors), advance)

@@ -89,7 +89,7 @@ class NetworkReader:
         agreeing = []
 
         def compare(name: str, tensors: list[Tensor]) -> None:
-            answer = sketch(flat_values(self.layers[name].parts, tensors).cpu().numpy())
+            answer = sketch(flat_values(self.layers[name].parts, tensors).numpy())
             agreeing.append(probes_agree([self.layers[name].probe], [answer]))
 
         run_with_hooks(copy, self._batch(probes), addresses, compare, stop_early=True)

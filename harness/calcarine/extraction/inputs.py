@@ -1,16 +1,21 @@
 """Decode and prepare images into batches."""
 
+import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from calcarine.data.images import Picture
 from calcarine.errors import ModelError, explain
+from calcarine.hashing import digest
 from calcarine.models.model import Preprocess
 
 BATCHES_AT_ONCE = 4
+REPEATS_TO_TELL = 20
 
 
 def prepare(picture: Picture, preprocess: Preprocess) -> Tensor:
@@ -19,6 +24,18 @@ def prepare(picture: Picture, preprocess: Preprocess) -> Tensor:
         return torch.as_tensor(preprocess(image))
     except Exception as error:
         raise ModelError(f"preprocess gave no tensor for the image {picture.name}: {explain(error)}") from error
+
+
+def refuse_random(picture: Picture, preprocess: Preprocess) -> None:
+    """A transform that acts only now and then would often pass a comparison of outputs, so watch the generators too."""
+
+    def states() -> tuple[Any, ...]:
+        return torch.get_rng_state().numpy().tobytes(), digest(np.random.get_state()), random.getstate()
+
+    first, before = prepare(picture, preprocess), states()
+    again = (prepare(picture, preprocess) for _ in range(REPEATS_TO_TELL))
+    if not all(each.nan_to_num().equal(first.nan_to_num()) for each in again) or states() != before:
+        raise ModelError("preprocess is random, as a training transform is. Give the one used for evaluation.")
 
 
 def stack(tensors: Sequence[Tensor], shape: tuple[int, ...], channels_last: bool) -> Tensor:

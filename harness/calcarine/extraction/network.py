@@ -14,7 +14,7 @@ from torch import Tensor
 from calcarine.compute import Compute, full_precision
 from calcarine.errors import CalcarineError, ModelError, explain
 from calcarine.extraction.hooks import Address, borrowed, named_modules, run_with_hooks
-from calcarine.extraction.inputs import prepare, stack
+from calcarine.extraction.inputs import prepare, refuse_random, stack
 from calcarine.extraction.layout import Part, find_parts
 from calcarine.extraction.probes import ProbeSizes, probe_pictures, sketch
 from calcarine.extraction.reader import LayerShape
@@ -33,6 +33,10 @@ class Trace:
     layers: dict[str, LayerShape]
     input_shape: tuple[int, ...]
     channels_last: bool
+
+
+class _ForwardError(ModelError):
+    """The model's own code raised."""
 
 
 class Network:
@@ -63,9 +67,10 @@ class Network:
     def trace(self, sizes: ProbeSizes) -> Trace:
         """Run the probe images, to find each layer's layout and check that its features are sound."""
         if sizes not in self._traces:
+            refuse_random(probe_pictures(sizes)[0], self.preprocess)
             try:
                 self._traces[sizes] = self._trace(sizes, channels_last=True)
-            except ModelError:
+            except _ForwardError:
                 # Code that calls .view() on a feature map needs the ordinary memory order.
                 self._traces[sizes] = self._trace(sizes, channels_last=False)
         return self._traces[sizes]
@@ -127,7 +132,7 @@ class Network:
         half = {dtype, self.input_dtype} & {torch.float16, torch.bfloat16}
         if (three[[2, 0]] - again).norm() > (0.05 if half else 1e-3) * again.norm():
             raise ModelError(
-                f"The layer {name!r} gives different values for the same image. Its preprocessing or forward "
+                f"The layer {name!r} gives different values for the same image. Its forward "
                 "pass is random, or depends on the other images in the batch."
             )
 
@@ -147,7 +152,7 @@ class Network:
         except CalcarineError:
             raise
         except Exception as error:
-            raise ModelError(f"The model fails on inputs of {tuple(batch.shape)}: {explain(error)}") from error
+            raise _ForwardError(f"The model fails on inputs of {tuple(batch.shape)}: {explain(error)}") from error
 
     @cached_property
     def input_dtype(self) -> torch.dtype:
@@ -168,7 +173,7 @@ def _aspect(image: Tensor) -> float:
 
 
 def flat_values(parts: list[Part], tensors: list[Tensor]) -> Tensor:
-    return torch.cat([part.images_first(tensors).flatten(1).double() for part in parts], dim=1)
+    return torch.cat([part.images_first(tensors).flatten(1).cpu().double() for part in parts], dim=1)
 
 
 def _check_calls(address: Address, calls: Counter[str]) -> None:

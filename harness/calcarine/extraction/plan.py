@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import torch
 from rich.filesize import decimal
 
 from calcarine.compute import Compute
@@ -43,7 +42,7 @@ def cache_folder(reader: Reader) -> Path:
 
 
 def plan_extraction(reader: Reader, names: Sequence[str], with_features: bool, compute: Compute) -> ExtractionPlan:
-    n, folder, spare = reader.n_images, cache_folder(reader), compute.spare_bytes()
+    n, folder, spare = reader.n_images, cache_folder(reader), compute.spare_solver_bytes()
     found = {name: find_layer(folder, name, reader.layers[name].probe, with_features) for name in names}
     cached = {name: path for name, path in found.items() if path}
 
@@ -59,8 +58,6 @@ def plan_extraction(reader: Reader, names: Sequence[str], with_features: bool, c
             f"budget leaves {decimal(spare)}. {_remedy(reader, names, spare // (8 * WORKING_COPIES * n))}"
         )
 
-    if compute.device.type == "cuda":
-        spare = torch.cuda.mem_get_info(compute.device)[0]
     memory = int((spare - working) * ACTIVATION_SHARE)
     stored = sum(reduced_bytes(name) for name in names if name not in cached)
     free = shutil.disk_usage(next(at for at in (folder, *folder.parents) if at.exists())).free
@@ -103,8 +100,8 @@ def _remedy(reader: Reader, names: Sequence[str], fitting_width: int) -> str:
 def require_pair_memory(n_stimuli: int, n_subjects: int, compute: Compute) -> None:
     """A metric on pairs holds matrices of stimuli by stimuli, however narrow the layers are."""
     needed = 8 * n_stimuli**2 * (2 * WORKING_COPIES + n_subjects)
-    if needed > compute.spare_bytes():
+    if needed > compute.spare_solver_bytes():
         raise CalcarineError(
             f"Comparing all pairs of {n_stimuli:,} stimuli needs {decimal(needed)} of memory, but the budget leaves "
-            f"{decimal(compute.spare_bytes())}. No reduction of the features lowers that: raise --memory."
+            f"{decimal(compute.spare_solver_bytes())}. No reduction of the features lowers that: raise --memory."
         )

@@ -45,7 +45,7 @@ def load_checkpoint(module: torch.nn.Module, path: Path, key: str | None = None)
 
 def _read(path: Path) -> Any:
     if not path.is_file():
-        raise ModelError(f"The checkpoint {path} does not exist.")
+        raise ModelError(f"The checkpoint {path} does not exist.") from FileNotFoundError(path)
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)

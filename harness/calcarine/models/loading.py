@@ -1,5 +1,6 @@
 """Build a model from its plugin, and apply the options that every model takes."""
 
+import copy
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -38,6 +39,8 @@ def check_model_options(choice: Choice) -> tuple[dict[str, Any], ModelOptions]:
     options = ModelOptions(**common)
     if isinstance(options.preprocess, str):
         named_preprocess(options.preprocess)
+    if options.weights_key and not isinstance(options.weights, Path):
+        raise UsageError(f"{choice.where}: weights_key needs a checkpoint's path under `weights`.")
     if "pretrained" in own and "pretrained" in choice.options:
         raise UsageError(f"{choice.where}: use `weights: untrained` or `weights: FILE`, not `pretrained`.")
     if "pretrained" in own:
@@ -58,6 +61,7 @@ def load_model(choice: Choice) -> Model | Precomputed:
     elif isinstance(options.weights, Path):
         if not isinstance(model, Model):
             raise UsageError(f"{choice.where}: precomputed features take no weights.")
+        model = replace(model, module=copy.deepcopy(model.module))  # a plugin may hand every entry the same module
         load_checkpoint(model.module, options.weights, options.weights_key)
         model = replace(model, training="", objective="")
     return with_options(model, options)

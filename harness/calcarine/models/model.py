@@ -51,9 +51,9 @@ class Precomputed(ModelTraits):
     """Features made elsewhere.
 
     `lookup(dataset_name, recording)` returns `{layer: array}`, each with one row per image of the recording,
-    in its order. It raises `NotApplicableError` for a dataset that it has no features for. `key` is a digest
-    of all the features that the model holds; results from an earlier key leave the leaderboard.
+    in its order. It raises `UnavailableError` for a dataset that it has no features for. `keys` holds a digest
+    of the features for each dataset; when one changes, the model's earlier results leave the leaderboard.
     """
 
     lookup: Callable[[str, Recording], Mapping[str, Any]]
-    key: str = ""
+    keys: Mapping[str, str] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from calcarine.errors import UsageError, suggest
 from calcarine.names import natural_key
 from calcarine.results.overall import overall_ranks
 from calcarine.results.ranks import rank_variables
-from calcarine.results.store import AXES, FORMAT_VERSION, NUMBERS, TEXTS, Names, Record, Store, write_netcdf
+from calcarine.results.store import AXES, FORMAT_VERSION, NUMBERS, TEXTS, Identity, Names, Record, Store, write_netcdf
 from calcarine.results.tables import markdown
 
 SAME_CEILING = 1e-3
@@ -39,15 +39,20 @@ COORDINATES = {
 }
 
 
-def current(records: Iterable[Record]) -> dict[Names, Record]:
-    """The records, oldest first, with those made under an earlier meaning of a name marked as not run."""
-    records = list(records)
-    latest = {
+def latest_identities(records: Iterable[Record]) -> dict[tuple[str, str], Identity]:
+    """By (axis, name), from records that come oldest first."""
+    return {
         (axis, name): record.identities[axis]
         for record in records
         for axis, name in zip(AXES, record.names, strict=True)
         if axis in record.identities
     }
+
+
+def current(records: Iterable[Record]) -> dict[Names, Record]:
+    """The records, oldest first, with those made under an earlier meaning of a name marked as not run."""
+    records = list(records)
+    latest = latest_identities(records)
     newest_in_column = {record.names[1:]: record for record in records if record.status == "ok"}
 
     def change(record: Record) -> str | None:
@@ -126,6 +131,8 @@ def write_leaderboard(store: Store) -> xr.Dataset:
 
 
 def current_records(folder: str | Path) -> dict[Names, Record]:
+    if Path(folder).is_file():
+        raise UsageError(f"{folder} is a file. Give its results folder, {Path(folder).parent}.")
     if not (records := current(Store(folder).records().values())):
         raise UsageError(f"There are no results in {folder}. Make some with `calcarine run --out {folder}`.")
     return records
@@ -151,4 +158,11 @@ def load_cell(model: str, dataset: str, metric: str, folder: str | Path = "resul
     record = records.get(names, Record(names, "not-run"))
     if record.status != "ok":
         raise UsageError(f"The cell {' / '.join(names)} is {record.status}. {record.reason}")
-    return Store(folder).read_cell(record.cell)
+    # The file may have been made under other names, for the same content.
+    definitions = {f"{axis}_definition": record.descriptions[axis]["definition"] for axis in AXES}
+    simulated = int(record.descriptions["dataset"].get("simulated", False))
+    return (
+        Store(folder)
+        .read_cell(record.cell)
+        .assign_attrs(dict(zip(AXES, names, strict=True)), simulated=simulated, **definitions)
+    )

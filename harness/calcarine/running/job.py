@@ -41,7 +41,7 @@ class Cell:
 
     @property
     def key(self) -> str:
-        return digest(self.reader.key, self.layers, self.dataset.identity.key, self.metric.key)
+        return digest(self.reader.key, self.layers, self.dataset.target.key, self.metric.key)
 
     @property
     def probes(self) -> Probes:
@@ -90,7 +90,7 @@ class Job(ExitStack):
             **{f"{axis}_definition": part.description.get("definition", "") for axis, part in parts.items()},
             simulated=int(cell.dataset.description.get("simulated", False)),
             reduce=cell.model.reduction,
-            dataset_digest=cell.dataset.identity.key,
+            dataset_digest=cell.dataset.target.key,
             features_digest=cell.reader.key,
             versions=library_versions(),
             device=self.compute.device.type,

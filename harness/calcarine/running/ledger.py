@@ -1,7 +1,9 @@
 """Turn what became of each cell into the records of a results folder."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from calcarine.results.leaderboard import latest_identities
 from calcarine.results.store import AXES, Identity, Names, Record, Store
 from calcarine.running.parts import AnyDataset, AnyMetric, AnyModel
 from calcarine.running.ready import Description, ReadyModel
@@ -14,6 +16,7 @@ class Ledger:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.earlier = store.records()
+        self._last = latest_identities(self.earlier.values())
         self.outcomes: dict[Names, Record] = {}
         self.advance: Callable[[int], None] = lambda _: None
         self._known: dict[tuple[str, str], tuple[Identity | None, Description]] = {}
@@ -35,16 +38,18 @@ class Ledger:
         descriptions = {axis: description for axis, (_, description) in known.items()}
         record = Record(names, outcome.status, outcome.reason, identities, descriptions, outcome.cell, outcome.summary)
         self.outcomes[names] = record
-        if not _outlives(self.earlier.get(names), record):
-            self.store.write_record(record)
+        if not (outcome.out_of_reach and _is_unchanged_score(self.earlier.get(names), record)):
+            # A part that did not load keeps its last known meaning, or the scores which that outdated would return.
+            last = {axis: at for axis, name in zip(AXES, names, strict=True) if (at := self._last.get((axis, name)))}
+            self.store.write_record(replace(record, identities=last | identities))
         self.advance(1)
 
 
-def _outlives(earlier: Record | None, new: Record) -> bool:
+def _is_unchanged_score(earlier: Record | None, new: Record) -> bool:
     """A score stays when its data or weights are merely out of reach, unless anything about it has changed."""
     return (
         earlier is not None
-        and (earlier.status, new.status) == ("ok", "unavailable")
+        and earlier.status == "ok"
         and all(earlier.descriptions[at]["definition"] == new.descriptions[at]["definition"] for at in AXES)
         and all(identity.matches(earlier.identities[at]) for at, identity in new.identities.items())
     )

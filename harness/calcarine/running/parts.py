@@ -17,8 +17,7 @@ from calcarine.running.ready import (
     ReadyMetric,
     ReadyModel,
     describe,
-    load_recording,
-    ready_regions,
+    load_regions,
 )
 
 Selection = dict[str, list[Choice]]
@@ -63,13 +62,10 @@ class Parts:
             return Unready(choice.name, describe(choice), error)
 
     def _load_datasets(self, choices: Sequence[Choice]) -> list[AnyDataset]:
-        def load(choice: Choice) -> list[ReadyDataset]:
-            return ready_regions(choice.name, load_recording(choice), describe(choice), self.compute)
-
         datasets: dict[str, AnyDataset] = {}
         with self.compute.task("datasets", len(choices)) as advance:
             for choice in choices:
-                loaded = _attempt(choice, load)
+                loaded = _attempt(choice, partial(load_regions, compute=self.compute))
                 for dataset in loaded if isinstance(loaded, list) else [loaded]:
                     rival = datasets.setdefault(dataset.name, dataset)
                     if getattr(rival, "identity", None) != getattr(dataset, "identity", None):

@@ -54,6 +54,7 @@ def describe(choice: Choice, options: dict[str, Any] | None = None) -> Descripti
     description["bibtex"] = spec.bibtex
     if isinstance(spec, DatasetSpec):
         description |= {key: getattr(spec, key) for key in ("species", "region", "method", "simulated")}
+        description["entry"] = choice.whole or choice.name
         description["licence"] = "; ".join(dict.fromkeys(file.licence for file in spec.files))
         description |= {key: value for key, value in choice.options.items() if key in vars(DatasetOptions())}
     return description
@@ -63,7 +64,8 @@ class ReadyDataset:
     def __init__(self, name: str, target: Target, description: Description) -> None:
         self.name, self.target = name, target
         recording = target.recording
-        self.identity = Identity(target.key)
+        # The region can decide a model's layer.
+        self.identity = Identity(digest(target.key, description.get("region", "").casefold()))
         self.description: Description = description | {
             "stimuli": recording.n_stimuli,
             "subjects": 1 if recording.subjects is None else len(set(recording.subjects)),
@@ -83,6 +85,13 @@ def ready_regions(name: str, recording: Recording, description: Description, com
         )
         for region, part in regions.items()
     ]
+
+
+def load_regions(choice: Choice, compute: Compute) -> list[ReadyDataset]:
+    recording, name = load_recording(choice), choice.name
+    if choice.whole and recording.regions is not None:
+        name = f"{choice.whole}-{recording.regions[0]}"  # in the recording's own letter case
+    return ready_regions(name, recording, describe(choice), compute)
 
 
 def load_recording(choice: Choice) -> Recording:
@@ -164,6 +173,6 @@ class ReadyModel:
         traits = [self.model.layers, dict(self.model.region_layers), self.reduction]
         if self.network is None:
             assert isinstance(self.model, Precomputed)
-            return Identity(digest(self.model.key, traits))
+            return Identity(digest(traits), {name: [[*key.encode()]] for name, key in self.model.keys.items()})
         key = digest(self.network.weights_key, traits, self.network.model.visual_degrees)
         return Identity(key, self.network.probes(probed_sizes))

@@ -8,11 +8,13 @@ from calcarine.compute import Compute
 from calcarine.disk import writing
 from calcarine.registry import Choice
 from calcarine.results.leaderboard import write_leaderboard
+from calcarine.results.removal import drop_records
 from calcarine.results.store import Store
 from calcarine.running.dispatch import InProcess, OnWorkers
 from calcarine.running.grouping import group_cells
 from calcarine.running.ledger import Ledger
 from calcarine.running.parts import Parts, Selection, Unready
+from calcarine.running.ready import ReadyDataset
 from calcarine.running.slots import Outcome, Slot
 from calcarine.running.workers import Workers
 
@@ -45,6 +47,7 @@ class Run:
             self.ledger.introduce("metric", metric)
         with writing(self.store.folder):
             self.store.folder.mkdir(parents=True, exist_ok=True)
+        self._drop_former_regions(parts)
         if self.suite:
             self._write_suite(self.suite, parts)
         jobs = OnWorkers(self.workers, parts, self.ledger) if self.workers else InProcess(self.compute, self.ledger)
@@ -57,6 +60,20 @@ class Run:
             with writing(self.store.folder):
                 board = write_leaderboard(self.store)
         return board
+
+    def _drop_former_regions(self, parts: Parts) -> None:
+        """Once a recording loads whole, the datasets that it used to give and no longer does leave the leaderboard."""
+        loaded = {at.name: at.identity for at in parts.datasets if isinstance(at, ReadyDataset)}
+        whole = {choice.name for name, choice in parts.dataset_choices.items() if name in loaded and not choice.whole}
+        gone = [
+            names
+            for names, record in self.ledger.earlier.items()
+            if record.descriptions.get("dataset", {}).get("entry") in whole and names[1] not in loaded
+            if record.status != "ok" or record.identities.get("dataset") not in loaded.values()
+        ]
+        if gone:
+            with writing(self.store.folder):
+                drop_records(self.store, gone)
 
     def _write_suite(self, suite: str, parts: Parts) -> None:
         earlier = self.store.suites().get(suite, {}).get("datasets", [])

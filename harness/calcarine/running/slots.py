@@ -21,6 +21,7 @@ class Outcome:
     reason: str = ""
     cell: str = ""
     summary: dict[str, Any] = field(default_factory=dict)
+    out_of_reach: bool = False  # a download or a local file could not be had
 
     @classmethod
     def scored(cls, cell: str, result: xr.Dataset) -> "Outcome":
@@ -32,7 +33,13 @@ class Outcome:
             logger.debug("%s failed", " / ".join(names), exc_info=error)
         if isinstance(error, NotApplicableError):
             return cls("not-applicable", explain(error))
-        return cls("unavailable" if isinstance(error, UnavailableError) else "failed", explain(error))
+        if isinstance(error, UnavailableError):
+            return cls("unavailable", explain(error), out_of_reach=True)
+        return cls("failed", explain(error), out_of_reach=_for_want_of_a_file(error))
+
+
+def _for_want_of_a_file(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, FileNotFoundError) or _for_want_of_a_file(error.__cause__))
 
 
 @dataclass(frozen=True)

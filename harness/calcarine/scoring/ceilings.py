@@ -10,6 +10,7 @@ from calcarine.metric import EncodingMetric
 from calcarine.results.uncertainty import Estimate
 from calcarine.scoring.observed import Observed
 from calcarine.scoring.outcome import Ceiling
+from calcarine.scoring.splits import Split
 from calcarine.scoring.statistics import balanced_halves, filled, nan_median, spearman_brown, weighted_correlation
 from calcarine.scoring.target import Population, Target
 
@@ -17,6 +18,7 @@ from calcarine.scoring.target import Population, Target
 LEAST_RELIABILITY = 0.1
 STANDARD_ERRORS_ABOVE_CHANCE = 3
 NULL_SHUFFLES = 20
+LEAST_LENGTHENING_FOR_PAIRS = 1.7
 TOO_FEW_REPEATS = Ceiling(note="No ceiling: too few stimuli were repeated.")
 
 
@@ -31,32 +33,58 @@ def _unusable(what: str, value: float) -> Ceiling:
     return Ceiling(note=f"No usable ceiling: the {what} is {value:.2f}, too near what noise alone gives.")
 
 
-def unit_ceiling(metric: EncodingMetric, target: Target, populations: Sequence[Population]) -> Ceiling:
+def unit_ceiling(
+    metric: EncodingMetric, target: Target, populations: Sequence[Population], splits: list[Split]
+) -> Ceiling:
     """Spearman-Brown split-half reliability, summarised over units as the metric's own statistic is."""
     if not target.has_repeats:
         return Ceiling()
-    summaries, chance = [], []
+    summaries, chance, agreements = [], [], []
     for population in populations:
         rows = _ceiling_rows(target, population)
         if len(rows) < 3:
             return TOO_FEW_REPEATS
         trials = target.trials(population, rows)
         weights = torch.cat([trials.new_ones(1, len(rows)), target.resamples.weights()[:, rows]])
+        lengthening = _lengthening(trials) if metric.fits_ceiling_to_folds else 2.0
         correlations = []
         for first, second in metric.halves(trials):
+            if metric.fits_ceiling_to_folds:
+                first, second = _within_folds(first, second, [np.isin(rows, split.test) for split in splits])
             correlations.append(weighted_correlation(first, second, weights))
         draws = zip(*(each.split(16) for each in correlations), strict=True)
-        summaries.append(torch.cat([metric.summarise(spearman_brown(torch.stack(at, dim=1))) for at in draws]))
+        summaries.append(
+            torch.cat([metric.summarise(spearman_brown(torch.stack(at, dim=1), lengthening)) for at in draws])
+        )
         chance.append(_chance_spread(first, second))
+        agreements.append(float(metric.summarise(torch.stack([each[0] for each in correlations]))))
 
     values = torch.stack(summaries, dim=1)
     reliability = float(values[0].mean())
     if np.isnan(reliability):
         return TOO_FEW_REPEATS
     threshold = STANDARD_ERRORS_ABOVE_CHANCE * float(np.linalg.norm(chance)) / len(chance)
-    if reliability < LEAST_RELIABILITY or reliability / (2 - reliability) < threshold:
+    if reliability < LEAST_RELIABILITY or np.mean(agreements) < threshold:
         return _unusable("split-half reliability", reliability)
     return Ceiling(target.resamples.estimate(values[0], values[1:].view(2, -1, len(chance)), pairwise=False))
+
+
+def _lengthening(trials: Tensor) -> Tensor:
+    """(unit,): how much less noisy the mean of all a stimulus's repeats is than a half. 2, for equal, even numbers.
+
+    Stimuli that were shown once are scored too, but are in no half.
+    """
+    counts = trials.isfinite().sum(1).double()
+    half = (1 / (counts / 2).floor() + 1 / (counts / 2).ceil()) / 2
+    return half.where(counts > 1, torch.nan).nanmean(0) / (1 / counts).where(counts > 0, torch.nan).nanmean(0)
+
+
+def _within_folds(first: Tensor, second: Tensor, folds: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+    """Less each fold's mean. A correlation within folds never sees how their groups differ, so nor must its ceiling."""
+    halves = torch.stack([first, second]).where((first + second).isfinite(), torch.nan)
+    for members in map(torch.as_tensor, folds):
+        halves[:, members] -= halves[:, members].nanmean(1, keepdim=True)
+    return halves[0], halves[1]
 
 
 def _chance_spread(first: Tensor, second: Tensor) -> float:
@@ -88,8 +116,11 @@ def repeats_ceiling(observed: Observed, target: Target) -> Ceiling:
         return Ceiling()
     metric, population = observed.metric, target.subjects[0]
     rows = _ceiling_rows(target, population)
-    agreements = []
-    for index, (first, second) in enumerate(balanced_halves(target.trials(population, rows))):
+    trials, agreements = target.trials(population, rows), []
+    # Noise enters the values of pairs in no way simple enough to extrapolate from some stimuli to the rest.
+    if nan_median(_lengthening(trials)) < LEAST_LENGTHENING_FOR_PAIRS:
+        return Ceiling(note="No ceiling: the stimuli that were repeated do not stand for those shown once.")
+    for index, (first, second) in enumerate(balanced_halves(trials)):
         repeated = second.isfinite().any(1)
         if repeated.sum() < 4:
             return TOO_FEW_REPEATS

@@ -55,7 +55,7 @@ def evaluate_encoding(
 
     ceiling, peers = Ceiling(), None
     if metric.scale:
-        ceiling = target.remembered("ceiling", metric, lambda: unit_ceiling(metric, target, populations))
+        ceiling = target.remembered("ceiling", metric, lambda: unit_ceiling(metric, target, populations, splits))
     if len(subjects) > 1:
         peers = target.remembered("peers", metric, lambda: _from_other_subjects(subjects, target))
     estimate = _estimate(subjects, chosen, halves, target)

@@ -13,6 +13,8 @@ from calcarine.scoring.resampling import Resamples
 from calcarine.scoring.statistics import filled
 from calcarine.scoring.target import Target
 
+MOST_SCALE_RATIO = 2
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -47,11 +49,17 @@ class Observed:
         return resamples.estimate(values[0], values[1:].view(2, -1, len(self.subjects)), pairwise=True)
 
     def group_means(self, leave_out: bool) -> Iterable[Tensor]:
-        """For each subject, the mean matrix of all subjects, or of all the others. NaN where none has data."""
+        """For each subject, the mean matrix of all subjects, or of all the others. NaN where none has data.
+
+        It is the plain mean, as is the custom, except that a subject on a very different scale is brought near the
+        rest. Else it would be the mean by itself, and the bound would be none.
+        """
+        sizes = torch.stack([own.square().nanmean().sqrt() for own in self.matrices]).clamp(min=1e-300)
+        gains = sizes.clamp(sizes.median() / MOST_SCALE_RATIO, sizes.median() * MOST_SCALE_RATIO) / sizes
 
         def masked(index: int) -> tuple[Tensor, Tensor]:
             present = self.matrices[index].isfinite() * torch.outer(self.seen[index], self.seen[index])
-            return self.matrices[index].nan_to_num() * present, present
+            return self.matrices[index].nan_to_num() * present * gains[index], present
 
         total, count = self.matrices[0].new_zeros(2, *self.matrices[0].shape)
         for own, present in map(masked, range(len(self.subjects))):

@@ -14,6 +14,7 @@ from calcarine.names import natural_key
 N_FOLDS = 10
 LEAST_FOLDS = 3
 LEAST_TEST_STIMULI = 4
+LEAST_TO_CORRELATE = 3
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,17 @@ def default_splits(design: Design, least_test: int = LEAST_TEST_STIMULI) -> list
         labels = design.own_split[rows]
         names = sorted(set(labels.tolist()) - {"train"}, key=natural_key)
         tests = [rows[labels == name] for name in names]
+        if (least := min(map(len, tests), default=0)) < min(least_test, LEAST_TO_CORRELATE):
+            raise NotApplicableError(f"The dataset's own split tests {least} stimuli in a fold, too few to correlate.")
     else:
-        n_groups = len(np.unique(design.groups[rows]))
-        count = min(N_FOLDS, n_groups, len(rows) // least_test)
-        if count < LEAST_FOLDS:
+        dealings = (partition(rows, design.groups, count, seed=0) for count in range(N_FOLDS, LEAST_FOLDS - 1, -1))
+        tests = next((at for at in dealings if len(at) >= LEAST_FOLDS and min(map(len, at)) >= least_test), [])
+        if not tests:
             raise NotApplicableError(
-                f"Cross-validation needs {LEAST_FOLDS * least_test} stimuli with data, in {LEAST_FOLDS} or more "
-                f"groups. There are {len(rows)} in {n_groups}; copies of an image count as one group."
+                f"Cross-validation needs {LEAST_FOLDS} folds of whole groups, with {least_test} or more stimuli each. "
+                f"There are {len(rows)} stimuli with data in {len(np.unique(design.groups[rows]))} groups; "
+                "copies of an image count as one group."
             )
-        tests = partition(rows, design.groups, count, seed=0)
     return [Split(np.setdiff1d(rows, test), test) for test in tests]
 
 

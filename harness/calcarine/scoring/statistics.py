@@ -39,8 +39,8 @@ def nan_median(values: Tensor) -> Tensor:
     return (values.nanmedian(-1).values - (-values).nanmedian(-1).values) / 2
 
 
-def spearman_brown(half_correlation: Tensor) -> Tensor:
-    return 2 * half_correlation / (1 + half_correlation)
+def spearman_brown(correlation: Tensor, lengthening: Tensor | float = 2.0) -> Tensor:
+    return lengthening * correlation / (1 + (lengthening - 1) * correlation).clamp(min=1e-9)
 
 
 def balanced_halves(trials: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

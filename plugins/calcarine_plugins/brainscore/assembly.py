@@ -19,7 +19,7 @@ BLOCK_VALUES = 2**19
 @contextmanager
 def open_assembly(path: Path) -> Iterator["Assembly"]:
     if not path.is_file():
-        raise DataError(f"The assembly {path} does not exist.")
+        raise DataError(f"The assembly {path} does not exist.") from FileNotFoundError(path)
     try:
         with xr.open_dataset(path, engine="netcdf4", cache=False, decode_times=False, decode_timedelta=False) as file:
             yield Assembly(path, file)

@@ -28,6 +28,7 @@ class BrainScorePLS(PLS):
     stratified: bool = True
 
     pools_subjects = True
+    fits_ceiling_to_folds = False
 
     def direction(self, products: Tensor, first_unit: Tensor) -> Tensor:
         return nipals_directions(products, first_unit)

@@ -32,22 +32,22 @@ def weighted_hsic(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
     )
 
 
-def _u_centred(gram: Tensor) -> Tensor:
-    """With a zero diagonal, and rows that sum to zero. HSIC is unchanged."""
+def _standardised(gram: Tensor) -> Tensor:
+    """With a zero diagonal, rows that sum to zero, and a mean square of 1. CKA is unchanged."""
     n, hollow = len(gram), gram.clone().fill_diagonal_(0)
     sums = hollow.sum(0)
-    return (hollow - (sums + sums[:, None]) / (n - 2) + sums.sum() / ((n - 1) * (n - 2))).fill_diagonal_(0)
+    centred = (hollow - (sums + sums[:, None]) / (n - 2) + sums.sum() / ((n - 1) * (n - 2))).fill_diagonal_(0)
+    return centred * n / (float(centred.norm()) or 1.0)
 
 
 @dataclass(frozen=True)
 class CKA(SimilarityMetric):
     def predict(self, layer: Layer) -> Tensor:
-        centred = _u_centred(layer.gram)
-        return centred * len(centred) / (float(centred.norm()) or 1.0)
+        return _standardised(layer.gram)
 
     def observe(self, responses: Tensor) -> Tensor:
         centred = responses - responses.mean(0)
-        return _u_centred(centred @ centred.T)
+        return _standardised(centred @ centred.T)
 
     def statistic(self, predicted: Tensor, observed: Tensor, weights: Tensor) -> Tensor:
         weights = weights.double()

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from calcarine import DataError, NotApplicableError, Precomputed, Recording
+from calcarine import DataError, Precomputed, Recording, UnavailableError
 from calcarine.data.feature_rows import rows_by_id
 from calcarine.data.roles import has_role, listed
 from calcarine.hashing import digest
@@ -31,9 +31,11 @@ def load(
     for source in files.values():
         for path in source.values() if isinstance(source, dict) else [source]:
             if not path.is_file():
-                raise DataError(f"The features {path} do not exist.")
+                raise DataError(f"The features {path} do not exist.") from FileNotFoundError(path)
     chosen = {str(role): name for role, name in (labels or {}).items()}
-    return Precomputed(partial(_lookup, files, chosen, order), digest(files, chosen, order))
+    return Precomputed(
+        partial(_lookup, files, chosen, order), {name: digest(source, chosen, order) for name, source in files.items()}
+    )
 
 
 def _lookup(
@@ -60,7 +62,7 @@ def _bound_name(files: Mapping[str, Source], dataset: str, recording: Recording)
         # my-v4-IT is a region of my-v4, but my-v4-pilot is another dataset.
         if dataset.startswith(f"{name}-") and regions == {dataset[len(name) + 1 :].casefold()}:
             return name
-    raise NotApplicableError(f"The model has features for {listed(files)}, and none for {dataset!r}.")
+    raise UnavailableError(f"The model has features for {listed(files)}, and none for {dataset!r}.")
 
 
 def _read_layers(path: Path, labels: Labels, order: Order, recording: Recording) -> dict[str, np.ndarray]:

@@ -14,6 +14,10 @@ def load(name: str, pretrained: bool = True, arguments: dict[str, Any] | None = 
     options = dict(arguments or {})
     if not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
         config = _config(name, pretrained)
+        if pretrained and options.get("num_classes", 0) not in (0, config.num_classes):
+            raise ModelError(
+                f"With num_classes {options['num_classes']}, {name} would get a random head. Set `weights`."
+            )
         # Weights already on disk are used as they are: asking the hub about them would stall a machine offline.
         cached = pretrained and config.hf_hub_id and try_to_load_from_cache(config.hf_hub_id, "model.safetensors")
         if isinstance(cached, str):

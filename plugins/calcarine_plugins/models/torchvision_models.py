@@ -18,9 +18,11 @@ def load(name: str, pretrained: bool = True, arguments: dict[str, Any] | None = 
     if (weights := offered.get(tag.upper() or "DEFAULT")) is None:
         raise ModelError(f"torchvision has no weights {tag!r} for {architecture}. {suggest(tag, offered)}")
 
+    # These two rescale their inputs only when built with the official weights, which checkpoints mostly descend from.
+    options = {"transform_input": True} if architecture in ("googlenet", "inception_v3") else {}
     try:
         module = torchvision.models.get_model(
-            architecture, weights=weights if pretrained else None, **(arguments or {})
+            architecture, weights=weights if pretrained else None, **options | (arguments or {})
         )
     except URLError as error:
         raise UnavailableError(

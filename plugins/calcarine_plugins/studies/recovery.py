@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from scipy.stats import binomtest
 
 from calcarine import Findings, Layer, NotApplicableError, StudyContext
-from calcarine.metric import ScoringMetric
+from calcarine.metric import EncodingMetric, ScoringMetric
 from calcarine.running.ready import ReadyDataset
 from calcarine.scoring.evaluate import cross_validate
 from calcarine.scoring.target import Target
@@ -26,7 +26,7 @@ def run(context: StudyContext, simulations: PositiveInt = 10, seed: NonNegativeI
             entrants[dataset.name] = dataset, metrics, dict[str, Layer]()
     for model in context.models():
         for dataset, metrics, chosen in entrants.values():
-            with suppress(NotApplicableError):
+            with context.skipping(f"{model.name} on {dataset.name}"):
                 layers = context.layers(model, dataset)
                 outcome = cross_validate(next(iter(metrics.values())), list(layers), layers.__getitem__, dataset.target)
                 chosen[model.name] = layers[outcome.best_layer]
@@ -56,6 +56,8 @@ def _applicable(context: StudyContext, dataset: ReadyDataset) -> dict[str, Scori
     for ready in context.metrics:
         with suppress(NotApplicableError):
             dataset.target.require(ready.metric.needs)
+            if isinstance(ready.metric, EncodingMetric):
+                ready.metric.splits(dataset.target.design)
             if isinstance(ready.metric, ScoringMetric):
                 metrics[ready.name] = ready.metric
     return metrics

@@ -14,6 +14,7 @@ import xarray as xr
 
 from calcarine import DataError
 from calcarine.data.axes import check_size
+from calcarine.data.roles import has_role
 from calcarine_plugins.datasets.files.matlab import classic_variables, hdf5_variable
 from calcarine_plugins.datasets.files.variable import Index, Variable, kind_of, reading
 
@@ -96,6 +97,14 @@ def _hdf5(path: Path, files: ExitStack) -> Iterator[Variable]:
                 yield hdf5_variable(name.replace("/", "."), item)
             else:
                 yield Variable.of(name, item)
+                yield from _id_attributes(item)
+    yield from _id_attributes(file)
+
+
+def _id_attributes(holder: h5py.HLObject) -> Iterator[Variable]:
+    for name, values in holder.attrs.items():
+        if np.ndim(values) == 1 and any(has_role(name, role) for role in ("stimulus", "id", "file")):
+            yield Variable.of(name, np.asarray(values.tolist()))
 
 
 def _mat(path: Path, files: ExitStack) -> Iterator[Variable]:

@@ -7,12 +7,13 @@ import numpy as np
 from calcarine import DataError
 from calcarine.data.axes import check_size
 from calcarine.data.labelled import Labelled
-from calcarine.data.roles import STIMULUS_LABELS, UNIT_LABELS
+from calcarine.data.roles import STIMULUS_LABELS, UNIT_LABELS, plain
 from calcarine_plugins.datasets.files.table import Column, Table
 
 # Past this size, an array must be at least this full. A sparser one means that a column is not what it seems.
 SMALL_ARRAY = 10_000_000
 LEAST_FILLED = 0.02
+SESSION_NAMES = {"session", "sessionid", "day", "date", "recording", "recordingid", "penetration", "probe"}
 
 
 def pivot(table: Table, keys: dict[str, int], values: np.ndarray, across: str | None, names: list[str]) -> Labelled:
@@ -65,6 +66,12 @@ def _units(table: Table, unit: Column, stimulus: Column | None) -> Column:
                         f"the images. List it under `ignore`, or set `columns: {{{role}: {table.header[at]}}}`."
                     )
                 unit = Column(owner.names[pairs // count] + "/" + unit.names[pairs % count], codes)
+    for at, name in table.header.items():
+        if plain(name) in SESSION_NAMES and not _is_constant_within(unit, table.column(at)):
+            raise DataError(
+                f"{table.path}: a unit occurs under several values of {name!r}. If these are the same neurons, list "
+                "that column under `ignore`. If each session numbers its own, give them distinct ids."
+            )
     return unit
 
 

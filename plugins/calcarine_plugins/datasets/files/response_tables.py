@@ -81,7 +81,12 @@ def _row_names(table: Table) -> int | None:
 def _refuse_row_numbers(table: Table, names: list[str], values: np.ndarray) -> None:
     """A saved index, such as pandas' `Unnamed: 0`, would pass for a unit."""
     counts_rows = np.isin(values.min(0), (0, 1)) & (np.diff(np.sort(values, 0), axis=0) == 1).all(0)
-    for name, counts in zip(names, counts_rows, strict=True):
+    for name, counts, column in zip(names, counts_rows, values.T, strict=True):
+        if counts and len(values) >= LEAST_ROWS_TO_TELL and (np.diff(column) < 0).any():
+            raise DataError(
+                f"{table.path}: the column {name!r} numbers the rows, out of order. If it names the stimuli, set "
+                f"`columns: {{stimulus: {name}}}`. List it under `ignore` only if another column does."
+            )
         if (counts and len(values) >= LEAST_ROWS_TO_TELL) or name.startswith("Unnamed: "):
             raise DataError(f"{table.path}: the column {name!r} numbers the rows. List it under `ignore`.")
 

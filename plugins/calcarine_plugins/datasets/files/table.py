@@ -126,6 +126,8 @@ class Table:
         labels, first_rows = {}, np.unique(owners, return_index=True)[1]
         for role in roles:
             if (at := self.find(role)) is None:
+                if role == "split":
+                    self._refuse_unnamed_split()
                 continue
             column = self.column(at)
             if (differs := column.codes != column.codes[first_rows][owners]).any():
@@ -136,6 +138,18 @@ class Table:
                 self._refuse_near_duplicates(column, at)
             labels[role] = column.names[column.codes[first_rows]]
         return labels
+
+    def _refuse_unnamed_split(self) -> None:
+        for at, name in self.header.items():
+            first = self._texts[0, at].strip().casefold()
+            if first in ("train", "test") and {plain(text) for text in pd.unique(self._texts[:, at])} == {
+                "train",
+                "test",
+            }:
+                raise DataError(
+                    f"{self.path}: the column {name!r} holds train and test. "
+                    f"Set `columns: {{split: {name}}}` to use it, or list it under `ignore`."
+                )
 
     def _refuse_near_duplicates(self, column: Column, at: int) -> None:
         """Two spellings would make two regions of one, or let a group straddle folds. Single letters may differ."""
