@@ -1,6 +1,6 @@
 """Do 95% intervals hold the truth, and are equal models called equal? All data here is simulated.
 
-    python benchmarks/intervals.py [--datasets 200]
+    python benchmarks/intervals.py [--datasets N]
 
 The truth is a score's mean over all the simulated datasets of a design, each with fresh stimuli and noise.
 """
@@ -28,6 +28,7 @@ LATENTS = 6
 
 @dataclass(frozen=True)
 class Design:
+    datasets: int = 500
     stimuli: int = 120
     units: int = 12
     features: int = 30
@@ -40,8 +41,8 @@ class Design:
 DESIGNS = {
     "plain": Design(),
     "grouped": Design(stimuli=160, group_size=4),
-    "four subjects": Design(subjects=4, units=8),
-    "four new subjects": Design(subjects=4, units=8, subject_spread=0.3),
+    "four subjects": Design(datasets=200, stimuli=80, subjects=4, units=8),
+    "four new subjects": Design(datasets=200, stimuli=80, subjects=4, units=8, subject_spread=0.3),
     "wide and weak": Design(features=200, feature_noise=10.0),
 }
 
@@ -95,19 +96,25 @@ def rates(design, metric_name, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--datasets", type=int, default=200)
+    parser.add_argument("--datasets", type=int, help="in place of each design's own number")
     parser.add_argument("--metrics", nargs="+", default=["pls", "ridge", "rsa"])
     parser.add_argument("--designs", nargs="+", default=list(DESIGNS), choices=DESIGNS)
     parser.add_argument("--jobs", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     cases = list(product(options.designs, options.metrics))
-    print("| design | metric | true score | intervals that hold it | equal models split | better model found |")
-    print("|---" * 6 + "|")
+    counts = {name: options.datasets or design.datasets for name, design in DESIGNS.items()}
+    print(
+        "| design | datasets | metric | true score | intervals that hold it | equal models split | better model found |"
+    )
+    print("|---" * 7 + "|")
     with ProcessPoolExecutor(options.jobs, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        work = [pool.submit(rates, DESIGNS[design], metric, options.datasets) for design, metric in cases]
+        work = [pool.submit(rates, DESIGNS[design], metric, counts[design]) for design, metric in cases]
         for (design, metric), job in zip(cases, work, strict=True):
             truth, *shares = job.result()
-            print(f"| {design} | `{metric}` | {truth:.2f} | {' | '.join(f'{s:.1%}' for s in shares)} |", flush=True)
+            print(
+                f"| {design} | {counts[design]} | `{metric}` | {truth:.2f} | {' | '.join(f'{s:.1%}' for s in shares)} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

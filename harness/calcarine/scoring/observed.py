@@ -13,7 +13,7 @@ from calcarine.scoring.resampling import Resamples
 from calcarine.scoring.statistics import filled
 from calcarine.scoring.target import Target
 
-MOST_SCALE_RATIO = 2
+MOST_SCALE_RATIO = 3
 
 
 @dataclass(frozen=True)
