@@ -258,3 +258,17 @@ def test_batches_shrink_when_memory_runs_out():
     expected = torch.stack([to_tensor(image) for image in images]).tanh().flatten(1)
     np.testing.assert_allclose(found["0"], expected, atol=1e-6)
     np.testing.assert_allclose(found["1"], 2 * expected, atol=1e-6)
+
+
+def test_weights_out_of_reach_are_unavailable_after_one_try(monkeypatch):
+    tries = []
+
+    def no_network(url, **_):
+        tries.append(url)
+        raise ConnectionError
+
+    monkeypatch.setattr("calcarine_plugins.models.timm_models.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr("calcarine_plugins.models.timm_models.get_hf_file_metadata", no_network)
+    with pytest.raises(calcarine.UnavailableError, match="calcarine download timm:resnet18"):
+        load("resnet18")
+    assert len(tries) == 1

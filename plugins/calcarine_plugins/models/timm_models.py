@@ -1,12 +1,16 @@
 from typing import Any
 
 import timm
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError
 from torch import nn
 
 from calcarine import Model, ModelError, UnavailableError
 from calcarine.errors import suggest
 from calcarine_plugins.models.training import training_of
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+HUB_SECONDS = 30
 
 
 def load(name: str, pretrained: bool = True, arguments: dict[str, Any] | None = None) -> Model:
@@ -15,20 +19,13 @@ def load(name: str, pretrained: bool = True, arguments: dict[str, Any] | None = 
     if not name.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
         config = _config(name, pretrained)
         if pretrained and options.get("num_classes", 0) not in (0, config.num_classes):
-            raise ModelError(
-                f"With num_classes {options['num_classes']}, {name} would get a random head. Set `weights`."
-            )
-        # Weights already on disk are used as they are: asking the hub about them would stall a machine offline.
-        cached = pretrained and config.hf_hub_id and try_to_load_from_cache(config.hf_hub_id, "model.safetensors")
-        if isinstance(cached, str):
-            options["pretrained_cfg_overlay"] = {"file": cached, "custom_load": False}
+            raise ModelError(f"With {options['num_classes']} classes, {name} would get a random head. Set `weights`.")
+        if pretrained and config.hf_hub_id and (file := _weights_on_disk(name, config.hf_hub_id)):
+            options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
     try:
         module = timm.create_model(name, pretrained=pretrained, **options)
     except OSError as error:
-        raise UnavailableError(
-            f"The weights of timm:{name} could not be downloaded from huggingface.co. Run `calcarine download "
-            f"timm:{name}` where there is a network, and copy the Hugging Face cache (HF_HOME) here."
-        ) from error
+        raise _unavailable(name) from error
     if not pretrained:
         # timm starts each residual branch at zero, which would leave most of an untrained network switched off.
         for norm in module.modules():
@@ -38,6 +35,27 @@ def load(name: str, pretrained: bool = True, arguments: dict[str, Any] | None = 
     tag, classes = described.get("tag") or "", described.get("num_classes")
     training, objective = training_of(described.get("architecture", ""), tag, bool(classes))
     return Model(module, training=training, objective=objective)
+
+
+def _weights_on_disk(name: str, repository: str) -> str | None:
+    """None if timm should download them. With no network timm would retry for most of a minute, so ask once first."""
+    for file in WEIGHT_FILES:
+        if isinstance(cached := try_to_load_from_cache(repository, file), str):
+            return cached
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, WEIGHT_FILES[0]), timeout=HUB_SECONDS)
+    except HfHubHTTPError:
+        return None  # the hub answers, and may hold the weights under another name
+    except Exception as error:  # the hub's client has changed its HTTP library, and with it these errors
+        raise _unavailable(name) from error
+    return None
+
+
+def _unavailable(name: str) -> UnavailableError:
+    return UnavailableError(
+        f"The weights of timm:{name} could not be downloaded from huggingface.co. Run `calcarine download "
+        f"timm:{name}` where there is a network, and copy the Hugging Face cache (HF_HOME) here."
+    )
 
 
 def _config(name: str, pretrained: bool) -> Any:
