@@ -198,3 +198,12 @@ def test_a_transform_that_acts_once_in_a_million_is_refused(draw):
 def test_one_image_or_a_set_is_not_taken_for_a_list(images, message):
     with pytest.raises(calcarine.DataError, match=message):
         features(small_net(), "0", images=images)
+
+
+def test_the_callers_lower_precision_is_neither_used_nor_changed(monkeypatch):
+    module = small_net()
+    expected = flat(module(BATCH))
+    monkeypatch.setattr(torch.backends.mkldnn.conv, "fp32_precision", "bf16")
+    with torch.autocast("cpu"):
+        np.testing.assert_allclose(features(module, "3")["3"], expected, atol=1e-6)
+    assert torch.backends.mkldnn.conv.fp32_precision == "bf16"

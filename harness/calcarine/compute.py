@@ -1,9 +1,10 @@
 """How work is carried out: device, memory and progress. None of it changes a result."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import pydantic
@@ -61,17 +62,13 @@ class Compute:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No gradients and true float32, whatever the caller has switched on."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            if device.type == "cuda":
-                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                    yield
-            else:
-                yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+    backends: Any = torch.backends
+    settings = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+    with ExitStack() as restore, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        for setting in settings:
+            restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+            setting.fp32_precision = "ieee"
+        yield
 
 
 def _device(name: str) -> torch.device:

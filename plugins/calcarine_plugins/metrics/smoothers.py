@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from calcarine import Fold, Layer
-from calcarine.linalg import contrast_eigh, double_centre, row_products
+from calcarine.linalg import add_lower_products, contrast_eigh, double_centre, row_products
 
 
 class Groups:
@@ -41,14 +41,20 @@ class OwnSpectrum:
         if layer.narrow:
             features = layer.features[fold.train]
             features -= features.mean(0)
-            values, axes = torch.linalg.eigh(features.T @ features)
+            covariance = features.new_zeros(layer.n_features, layer.n_features)
+            add_lower_products(covariance, features.T)
+            values, axes = torch.linalg.eigh(covariance)  # reads the lower triangle only
         else:
             values, axes = contrast_eigh(double_centre(layer.gram[fold.train][:, fold.train]))
         kept = values > layer.noise_floor
         self.values, self.axes = values[kept], axes[:, kept]
-        vectors = features @ (self.axes / self.values.sqrt()) if layer.narrow else self.axes
         responses = fold.centred()
-        self.projected = vectors.T @ responses
+        if layer.narrow:
+            whitening = (self.axes / self.values.sqrt()).T
+            self.projected = whitening @ (features.T @ responses)
+            vectors = row_products(features.to(dtype), whitening.to(dtype))
+        else:
+            self.projected, vectors = self.axes.T @ responses, self.axes
         # Where the features fit the responses exactly, I - H would lose its small entries to cancellation.
         self.interpolates = len(self.values) >= len(fold.train) - 1
         self.vectors, self.responses = vectors.to(dtype), responses.to(dtype)
