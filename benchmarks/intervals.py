@@ -111,10 +111,8 @@ def main():
         work = [pool.submit(rates, DESIGNS[design], metric, counts[design]) for design, metric in cases]
         for (design, metric), job in zip(cases, work, strict=True):
             truth, *shares = job.result()
-            print(
-                f"| {design} | {counts[design]} | `{metric}` | {truth:.2f} | {' | '.join(f'{s:.1%}' for s in shares)} |",
-                flush=True,
-            )
+            percents = " | ".join(f"{share:.1%}" for share in shares)
+            print(f"| {design} | {counts[design]} | `{metric}` | {truth:.2f} | {percents} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -200,10 +200,13 @@ def test_one_image_or_a_set_is_not_taken_for_a_list(images, message):
         features(small_net(), "0", images=images)
 
 
-def test_the_callers_lower_precision_is_neither_used_nor_changed(monkeypatch):
-    module = small_net()
-    expected = flat(module(BATCH))
-    monkeypatch.setattr(torch.backends.mkldnn.conv, "fp32_precision", "bf16")
-    with torch.autocast("cpu"):
-        np.testing.assert_allclose(features(module, "3")["3"], expected, atol=1e-6)
-    assert torch.backends.mkldnn.conv.fp32_precision == "bf16"
+def test_the_callers_lower_precision_is_neither_used_nor_changed():
+    module, setting = small_net(), torch.backends.mkldnn.conv
+    expected, before = flat(module(BATCH)), setting.fp32_precision
+    setting.fp32_precision = "bf16"
+    try:
+        with torch.autocast("cpu"):
+            np.testing.assert_allclose(features(module, "3")["3"], expected, atol=1e-6)
+        assert setting.fp32_precision == "bf16"
+    finally:
+        setting.fp32_precision = before
