@@ -29,9 +29,7 @@ class Case:
 
 
 CASES = {
-    "v4": Case(
-        ("v4:pls_brainscore", "v4:bare_batch_4", "v4:bare_batch_8", "v4:bare_batch_32", "v4:five_metrics"), rounds=3
-    ),
+    "v4": Case(("v4:pls_brainscore", "v4:bare_batch_4", "v4:bare_batch_8", "v4:five_metrics"), rounds=3),
     "brainscore": Case(("v4:pls_brainscore", "peer_brainscore:five_layers"), tolerance=5e-4),
     "pls": Case(("solvers:pls_fits", "solvers:pls_ikpls", "solvers:pls_score"), rounds=3),
     "pls-sklearn": Case(("solvers:pls_fits", "solvers:pls_sklearn", "solvers:pls_score")),

@@ -40,7 +40,7 @@ def five_metrics():
 
 
 def _bare(batch):
-    """Decoding, resizing and the whole model, channels-last, with no hooks."""
+    """Decoding, resizing and the whole model, channels-last, with no hooks. Larger batches are slower on a CPU."""
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     prepare = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor(), normalise])
     model = timm.create_model(MODEL, pretrained=True).eval().to(memory_format=torch.channels_last)
@@ -58,7 +58,3 @@ def bare_batch_4():
 
 def bare_batch_8():
     return partial(_bare, 8)
-
-
-def bare_batch_32():
-    return partial(_bare, 32)
