@@ -125,3 +125,9 @@ def test_the_median_skips_nan_and_averages_the_middle_pair(seed):
     values = np.random.RandomState(seed).randn(5, 8)
     values[values > 1] = np.nan
     np.testing.assert_allclose(nan_median(torch.as_tensor(values)), np.nanmedian(values, axis=1))
+
+
+def test_pooled_features_are_the_mean_over_positions_or_the_flat_layer_itself():
+    maps = np.random.RandomState(0).randn(20, 5, 3, 3)
+    np.testing.assert_allclose(layer_of(maps).pooled, maps.mean((2, 3)))
+    np.testing.assert_allclose(layer_of(maps.reshape(20, -1)).pooled, maps.reshape(20, -1))

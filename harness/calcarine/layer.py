@@ -19,7 +19,7 @@ class Layer:
 
     name: str
     n_features: int
-    pooled: Tensor  # (stimulus, channel): the mean over positions or tokens, not centred
+    stored_pooled: Tensor  # (stimulus, channel), with no channels for a layer that has no positions
     row_means: Tensor  # (stimulus,): the mean of each row of centred features
     mean_products: Tensor  # (stimulus,): each such row times the mean feature vector less its own mean
     mean_square: float  # the squared length of that vector
@@ -42,6 +42,15 @@ class Layer:
         if self.stored_features is None:
             raise UsageError("A metric that reads layer.features must list 'features' in its needs.")
         return self.stored_features
+
+    @property
+    def pooled(self) -> Tensor:
+        """(stimulus, channel): the mean over positions or tokens, not centred. A flat layer is its own mean."""
+        if self.stored_pooled.shape[1]:
+            return self.stored_pooled
+        features = self.features
+        assert self.mean is not None
+        return features + self.mean
 
     @cached_property
     def gram(self) -> Tensor:
@@ -104,7 +113,7 @@ class Layer:
         return Layer(
             self.name,
             self.n_features,
-            average(self.pooled),
+            average(self.stored_pooled),
             row_means - level,
             products - products.mean(),
             float(self.mean_square + 2 * mean_products.mean() + row_times_shift.mean()),

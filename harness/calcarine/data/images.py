@@ -48,7 +48,7 @@ def read_images(source: Any) -> tuple[Picture, ...]:
     """A folder or zip in natural order, or a sequence of paths, PIL images or arrays in its own order."""
     if isinstance(source, set | frozenset):
         raise DataError("A set of images has no order. Give a list.")
-    shape = getattr(source, "shape", ())
+    shape: tuple[int, ...] = getattr(source, "shape", ())
     is_file = (
         isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in SUFFIXES and Path(source).is_file()
     )

@@ -32,7 +32,7 @@ class Activations:
     ) -> None:
         self.name, self.shape, self.n_images, self.spill_to = name, shape, n_images, spill_to
         self.ordered = ordered
-        self.pooled = torch.empty(n_images, shape.channels, dtype=shape.dtype, device=device)
+        self.pooled = torch.empty(n_images, shape.pooled_width, dtype=shape.dtype, device=device)
         self.values = torch.empty(0 if spill_to else n_images, shape.width, dtype=shape.dtype, device=device)
         self.file = tempfile.TemporaryFile(dir=spill_to) if spill_to else None  # noqa: SIM115
 
@@ -43,7 +43,7 @@ class Activations:
         if not pooled.isfinite().all():
             image = start + int(pooled.isfinite().all(1).int().argmin())
             raise ModelError(f"The layer {self.name!r} gives NaN or infinite values for image {image}.")
-        self.pooled[start : start + count] = pooled
+        self.pooled[start : start + count] = pooled[:, : self.shape.pooled_width]
 
         rows = self.values[start : start + count]
         if self.file:

@@ -58,7 +58,8 @@ def plan_extraction(reader: Reader, names: Sequence[str], with_features: bool, c
             f"budget leaves {decimal(spare)}. {_remedy(reader, names, spare // (8 * WORKING_COPIES * n))}"
         )
 
-    memory = int((spare - working) * ACTIVATION_SHARE)
+    working += sum(4 * n * reader.layers[name].pooled_width for name in names if name not in cached)
+    memory = int(max(spare - working, 0) * ACTIVATION_SHARE)
     stored = sum(reduced_bytes(name) for name in names if name not in cached)
     free = shutil.disk_usage(next(at for at in (folder, *folder.parents) if at.exists())).free
     disk = int(free * DISK_SHARE) - stored

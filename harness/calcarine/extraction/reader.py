@@ -33,6 +33,11 @@ class LayerShape:
     def channels(self) -> int:
         return sum(part.shape[part.channel_axis] for part in self.parts)
 
+    @property
+    def pooled_width(self) -> int:
+        """0 for a layer with no positions to pool, whose pooled features would be a second copy of it."""
+        return 0 if self.channels == self.width else self.channels
+
     def pool(self, tensors: list[Tensor]) -> Tensor:
         return torch.cat([part.pool(tensor) for part, tensor in zip(self.parts, tensors, strict=True)], dim=1)
 

@@ -128,7 +128,7 @@ class SubjectFolds:
 
 
 def _checked(prediction: Prediction, shape: tuple[int, int], layer: Layer) -> Tensor:
-    values = torch.as_tensor(prediction.values, dtype=torch.float64, device=layer.pooled.device)
+    values = torch.as_tensor(prediction.values, dtype=torch.float64, device=layer.row_means.device)
     if values.ndim == 1 and shape[1] == 1:
         values = values[:, None]
     if values.shape != shape or not values.isfinite().all():
