@@ -36,6 +36,7 @@ def pls_fits():
         layer, folds = reduce_array("x", x, Compute.choose("cpu")), make_folds(SPLITS, np.arange(N), torch.tensor(y))
         return _raw([prediction.values for prediction in PLS().predict_folds(layer, folds)], y)
 
+    work()  # ikpls too has run before it is timed, while its best settings were found
     return work
 
 
