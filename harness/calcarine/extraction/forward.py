@@ -20,6 +20,8 @@ from calcarine.hashing import digest, probes_agree
 # Values in one batch of inputs. On a CPU, eight 224-pixel images keep the activations near the cache.
 BATCH_VALUES = {"cpu": 8 * 3 * 224**2, "gpu": 128 * 3 * 224**2}
 MOST_BATCH_IMAGES = 128
+# A pass holds many tensors of its widest layer's size, and most of the spare memory goes to the activations.
+BYTES_PER_BATCH_FEATURE = 256
 LEAST_IMAGES_TO_FOLD = 64
 
 
@@ -41,7 +43,9 @@ class NetworkReader:
         on_gpu = device.type != "cpu"
         fitting = BATCH_VALUES["gpu" if on_gpu else "cpu"] // math.prod(self.trace.input_shape)
         widest = max(self.layers[name].width for name in names)
-        size = max(2, min(fitting, MOST_BATCH_IMAGES, network.compute.spare_bytes() // (64 * widest)))
+        size = max(
+            2, min(fitting, MOST_BATCH_IMAGES, network.compute.spare_bytes() // (BYTES_PER_BATCH_FEATURE * widest))
+        )
         start = 0
         with borrowed(network.module, device, self.trace.channels_last), full_precision(device):
             module = self._quickest(names)

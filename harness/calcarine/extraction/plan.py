@@ -18,6 +18,7 @@ from calcarine.hashing import digest
 WORKING_COPIES = 6
 # The rest of the spare memory is left to the forward pass and the allocator.
 ACTIVATION_SHARE = 0.6
+HEADROOM_BYTES = 2**28
 DISK_SHARE = 0.8
 
 
@@ -59,7 +60,7 @@ def plan_extraction(reader: Reader, names: Sequence[str], with_features: bool, c
         )
 
     working += sum(4 * n * reader.layers[name].pooled_width for name in names if name not in cached)
-    memory = int(max(spare - working, 0) * ACTIVATION_SHARE)
+    memory = int(max(spare - working - min(HEADROOM_BYTES, spare // 2), 0) * ACTIVATION_SHARE)
     stored = sum(reduced_bytes(name) for name in names if name not in cached)
     free = shutil.disk_usage(next(at for at in (folder, *folder.parents) if at.exists())).free
     disk = int(free * DISK_SHARE) - stored
