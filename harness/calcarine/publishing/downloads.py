@@ -1,6 +1,5 @@
 """The files that a reader takes away from a site: CSV, netCDF, Markdown, LaTeX and BibTeX."""
 
-import math
 import tempfile
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from calcarine.io import inert_csv
 from calcarine.publishing.content import SiteContent
 from calcarine.publishing.latex import latex_files
 from calcarine.results.overall import SCORE_VARIABLES
+from calcarine.results.ranks import rank_range_text
 from calcarine.results.store import AXES, OPTIONAL_NUMBERS, PUBLISHED_RECORDS, write_netcdf
 from calcarine.results.tables import markdown
 
@@ -134,11 +134,8 @@ def _overall(content: SiteContent, overall: xr.Dataset) -> pd.DataFrame:
 
 def _with_rank_ranges(frame: pd.DataFrame) -> pd.DataFrame:
     """The table with `rank_range` in place of the strict `rank`, which follows the ends of the range as `position`."""
-
-    def as_text(low: float, high: float) -> str:  # a spreadsheet would read "1-3" as a date
-        return "" if math.isnan(low) else f"{low:.0f}" if low == high else f"{low:.0f} to {high:.0f}"
-
-    ranged = frame.assign(rank=list(map(as_text, frame["rank_low"], frame["rank_high"])))
+    ends = zip(frame["rank_low"], frame["rank_high"], strict=True)
+    ranged = frame.assign(rank=[rank_range_text(*pair, " to ") for pair in ends])  # a spreadsheet makes "1-3" a date
     ranged.insert(list(frame).index("rank_high") + 1, "position", frame["rank"])
     whole = {name: "Int64" for name in WHOLE_NUMBERS if name in ranged}
     return ranged.rename(columns={"rank": "rank_range"}).astype(whole)

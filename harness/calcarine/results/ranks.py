@@ -90,6 +90,11 @@ def leads(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(lead) < ROUNDING_TOLERANCE, 0, lead)
 
 
+def rank_range_text(low: float, high: float, between: str = "-") -> str:
+    """A range of ranks as it is shown, such as "1-3", or "2" if it is one place. It is empty for no rank."""
+    return "" if np.isnan(low) else f"{low:.0f}" if low == high else f"{low:.0f}{between}{high:.0f}"
+
+
 def ranks_by_lead(lead: np.ndarray) -> np.ndarray:
     """Each model's rank: 1 plus the number of models that are ahead of it."""
     return 1 + (lead < 0).sum(1)

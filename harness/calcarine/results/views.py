@@ -15,6 +15,7 @@ from calcarine.contract.specs import ZERO_SHOT
 from calcarine.errors import join_names
 from calcarine.io import slug
 from calcarine.results.overall import NOT_RANKED, SCORE_VARIABLES
+from calcarine.results.ranks import rank_range_text
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -149,7 +150,7 @@ class CellView:
         self.was_run = status != "not-run"
         self.missing = MISSING.get(status, status)
         low, high = values["rank_low"], values["rank_high"]
-        self.ranks = "" if math.isnan(low) else f"{low:.0f}" if low == high else f"{low:.0f}-{high:.0f}"
+        self.ranks = rank_range_text(low, high)
         self.rank = values["rank"] if self.ranks else math.inf
         self.leads = bool(n_scored > 1 and low == 1)
         self.zero_shot = bool(values.get("zero_shot", self.layer == ZERO_SHOT))
