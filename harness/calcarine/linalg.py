@@ -2,19 +2,22 @@
 
 import platform
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 # On AMD processors oneDNN multiplies float32 twice as fast as the BLAS that torch ships with.
-_USE_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+USE_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _MAX_BATCHED_SOLVE = 128
+_MIN_PRODUCTS = 2**22  # with fewer multiplications, the call to another library costs more than it saves
 _PANEL_ROWS = 64  # oneDNN is quickest on multiples of this
 
 
@@ -30,17 +33,26 @@ def double_centre(gram: Tensor) -> Tensor:
     return (gram - means).sub_(means[:, None]).add_(means.mean())
 
 
+def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a symmetric matrix's (n,) eigenvalues, ascending, and (n, n) eigenvectors, from its lower triangle."""
+    if not _suits_openblas(matrix, matrix):
+        return torch.linalg.eigh(matrix)
+    values, vectors = np.linalg.eigh(matrix.numpy())
+    return torch.from_numpy(values), torch.from_numpy(vectors)
+
+
 def contrast_eigh(gram: Tensor) -> tuple[Tensor, Tensor]:
     """Return a centred (n, n) Gram matrix's (n - 1,) eigenvalues, ascending, and (n, n - 1) non-constant vectors."""
     # Pushing the constant below zero keeps it apart from other null directions, such as copies of an image.
     shift = (gram.trace() / len(gram)).item() or 1.0
-    values, vectors = torch.linalg.eigh(gram - shift / len(gram))
+    values, vectors = eigh(gram - shift / len(gram))
     return values[1:].clamp(min=0), vectors[:, 1:]
 
 
 def add_lower_products(total: Tensor, rows: Tensor) -> None:
     """Add `rows @ rows.T`, for (n, k) rows, to the lower triangle of the (n, n) `total`. The rest is left invalid."""
-    for start, panel in _lower_panels(rows):
+    # NumPy sees that the product is symmetric, and computes half of it.
+    for start, panel in [(0, row_products(rows, rows))] if _suits_openblas(rows, rows) else _lower_panels(rows):
         total[start:, start : start + panel.shape[1]] += panel.to(total.device)
 
 
@@ -82,7 +94,16 @@ def row_products(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.mT`, as (..., m, n) from (..., m, k) and (..., n, k), by the quickest library."""
     if right.ndim == 3 and len(right) == 1:  # oneDNN takes no batch on the right
         return row_products(left if left.ndim > 2 else left[None], right[0])
+    if _suits_openblas(left, right):
+        rows = left.flatten(0, -2).numpy()
+        return torch.from_numpy(rows @ right.numpy().T).unflatten(0, left.shape[:-1])
     return _onednn_linear(left, right) if _suits_onednn(left, right) else left @ right.mT
+
+
+@cache
+def openblas() -> ThreadpoolController:
+    """Return the control of OpenBLAS's threads. It controls nothing if NumPy uses another library."""
+    return ThreadpoolController().select(internal_api="openblas")
 
 
 def cpu_has_bfloat16() -> bool:
@@ -98,16 +119,29 @@ class QuickLinears(TorchFunctionMode):
         return _onednn_linear(*args) if plain and _suits_onednn(*args) else function(*args, **kwargs or {})
 
 
+def _suits_openblas(left: Tensor, right: Tensor) -> bool:
+    """On AMD processors NumPy's OpenBLAS is up to twice as fast in float64 as torch's MKL.
+
+    It is used only where both keep to one core, since the waiting threads of either would slow the other down.
+    """
+    return (
+        all(type(x) is Tensor and x.is_cpu and x.dtype == torch.float64 and not x.requires_grad for x in (left, right))
+        and left.ndim >= right.ndim == 2
+        and left.numel() * len(right) > _MIN_PRODUCTS
+        and {torch.get_num_threads()} == {1} == {library.num_threads for library in openblas().lib_controllers}
+    )
+
+
 def _suits_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> bool:
     tensors = (left, right) if bias is None else (left, right, bias)
     return (
-        _USE_ONEDNN
+        USE_ONEDNN
         and all(type(x) in (Tensor, Parameter) and x.is_cpu and x.dtype == torch.float32 for x in tensors)
         and all(x.layout == torch.strided and not x.is_nested for x in tensors)
         and left.ndim >= 2
         and right.shape[1:] == left.shape[-1:]
         and (bias is None or bias.shape == right.shape[:1])
-        and left.numel() * len(right) > 2**22
+        and left.numel() * len(right) > _MIN_PRODUCTS
     )
 
 

@@ -238,6 +238,11 @@ class TestAcrossDatasets:
         monkeypatch.setattr("calcarine.extraction.references.MAX_DISK_SHARE", 0)
         assert [self.score(0), self.score(1)] == [30, 30] and not self.kept()
 
+    def test_a_model_whose_own_do_not_fit_leaves_those_of_another(self, monkeypatch):
+        self.score(0)
+        monkeypatch.setattr("calcarine.extraction.references.MAX_DISK_SHARE", 0)
+        assert [self.score(0, weights=1), self.score(1)] == [30, 0]
+
 
 PLUGIN = """
 import numpy as np, torch

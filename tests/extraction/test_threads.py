@@ -1,7 +1,9 @@
 """Work that is divided among threads gives what one thread gives."""
 
+import copy
+import random
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -10,7 +12,10 @@ import torch
 
 import calcarine
 from calcarine.contract.threads import MAX_TASK_BYTES, side_by_side, thread_count, using_cores
-from calcarine.extraction.copies import fuse_batch_norms
+from calcarine.extraction.activations import Activations
+from calcarine.extraction.copies import copy_sharing_weights, fuse_batch_norms, pack_convolutions
+from calcarine.extraction.readers import ArrayReader
+from calcarine.linalg import add_lower_products, eigh, openblas, row_products
 from calcarine_plugins.metrics.ridge import Ridge
 from support import DIMS, random_images, small_net, to_tensor
 
@@ -133,3 +138,48 @@ def test_a_batch_norm_with_an_activation_is_fused_and_keeps_it():
     fused = fuse_batch_norms(network, batch, [])
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in fused.modules())
     torch.testing.assert_close(fused(batch), network(batch))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_packed_convolution_gives_what_a_plain_one_gives(seed):
+    torch.manual_seed(seed)
+    pick = random.Random(seed).choice
+    options = {"stride": pick([1, 2]), "padding": pick([0, (1, 2)]), "dilation": pick([1, 2]), "bias": pick([0, 1])}
+    options |= {"groups": pick([1, 2, 8]), "padding_mode": pick(["zeros", "zeros", "reflect"])}
+    network = torch.nn.Sequential(torch.nn.Conv2d(8, 16, pick([1, 3, (1, 5)]), **options))
+    packed, oracle = copy_sharing_weights(network), copy.deepcopy(network).double()
+    pack_convolutions(packed)
+    assert type(network[0]) is torch.nn.Conv2d
+    with torch.no_grad():
+        for shape in ((3, 8, 11, 13), (2, 8, 20, 9), (8, 11, 13)):
+            batch = torch.randn(shape)
+            torch.testing.assert_close(packed(batch), oracle(batch.double()).float())
+            packed = copy_sharing_weights(packed)
+
+
+def test_products_and_eigenvectors_within_a_task_are_those_outside_it():
+    left, right = torch.randn(2, 3, 150, 300, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def work(_):
+        gram = torch.zeros(300, 300, dtype=torch.float64)
+        add_lower_products(gram, left.flatten(0, 1).T)
+        values, vectors = eigh(gram.tril())
+        return row_products(left, right[0]), (vectors * values) @ vectors.T
+
+    before = openblas().info()
+    with using_cores(2), side_by_side(2) as map_tasks:
+        for products, gram in map_tasks(work, range(2)):
+            torch.testing.assert_close(products, torch.einsum("aik,jk->aij", left, right[0]))
+            torch.testing.assert_close(gram, torch.einsum("aij,aik->jk", left, left))
+    assert openblas().info() == before
+
+
+@pytest.mark.parametrize("spilled", [False, True])
+def test_threads_that_divide_one_layers_features_keep_them_in_order(spilled, tmp_path):
+    features = np.random.RandomState(0).randn(20, 5000) + np.arange(5000) / 100
+    activations = Activations(ArrayReader({"wide": features}, None, 20), "wide", CPU, tmp_path if spilled else None)
+    activations.add(0, [torch.as_tensor(features)])
+    with closing(activations), using_cores(1):
+        layer = activations.to_layer(True, CPU, n_threads=3)
+    np.testing.assert_allclose(layer.features + layer.mean, features, atol=1e-12)
+    np.testing.assert_allclose(layer.correlations(), np.corrcoef(features), atol=1e-12)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calcarine.contract.threads import unlocked_cached_property
+from calcarine.contract.threads import side_by_side, unlocked_cached_property
 from calcarine.errors import DataError, ModelError, UsageError
 from calcarine.linalg import add_lower_products, contrast_eigh, double_centre, mirror_lower
 
@@ -49,13 +49,13 @@ class Layer:
         if values.ndim != 2 or not values.numel() or not values.isfinite().all():
             raise DataError(f"The layer {name!r}, of shape {tuple(values.shape)}, must be finite (stimulus, feature).")
         blocks = ((block - block.mean(0), block.mean(0)) for block in values.contiguous().split(BLOCK_COLUMNS, dim=1))
-        return cls.from_blocks(name, blocks, values.shape[1], values.new_empty(len(values), 0))
+        return cls.from_blocks(name, [blocks], values.shape[1], values.new_empty(len(values), 0))
 
     @classmethod
     def from_blocks(
         cls,
         name: str,
-        blocks: Iterable[tuple[Tensor, Tensor]],
+        shares: Sequence[Iterable[tuple[Tensor, Tensor]]],
         width: int,
         pooled: Tensor,
         stored_as: torch.dtype = torch.float64,
@@ -66,7 +66,8 @@ class Layer:
 
         Args:
             name: The layer's name.
-            blocks: Centred (stimulus, feature) blocks of columns, each with the (feature,) mean that was removed.
+            shares: For each thread that is to work on it, a run of centred (stimulus, feature) blocks of columns,
+                each with the (feature,) mean that was removed.
             width: The number of features in all blocks.
             pooled: (stimulus, channel), in float64 on the layer's device, with no channels for a flat layer.
             stored_as: The type of the activations, below whose precision a layer counts as constant.
@@ -75,17 +76,28 @@ class Layer:
         """
         n = len(pooled)
         narrow = width < n
-        gram, mean_products = pooled.new_zeros((0, 0) if narrow else (n, n)), pooled.new_zeros(n)
-        kept, means, row_sums = [], [], []
-        for block, mean in blocks:
-            if not narrow:
-                add_lower_products(gram, block)
-            if narrow or keep_features:
-                kept.append(block.double())
-            means.append(mean.double())
-            row_sums.append(block.sum(1).double())
-            # A large common offset would swamp this product, so the block's level is put back below, in float64.
-            mean_products += block @ (means[-1] - means[-1].mean()).to(block.dtype)
+
+        def add_up(blocks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, list[tuple[Tensor, ...]]]:
+            """A share's Gram matrix and `mean_products`, and each block's mean, row sums and any features to keep."""
+            gram, products, by_block = pooled.new_zeros((0, 0) if narrow else (n, n)), pooled.new_zeros(n), []
+            for block, mean in blocks:
+                if not narrow:
+                    add_lower_products(gram, block)
+                # A large common offset would swamp this product, so the block's level is put back below, in float64.
+                products += block @ (mean.double() - mean.double().mean()).to(block.dtype)
+                kept = [block.to(torch.float64, copy=True)] if narrow or keep_features else []
+                by_block.append((mean.double(), block.sum(1).double(), *kept))
+            return gram, products, by_block
+
+        with side_by_side(len(shares)) as map_shares:
+            sums = map_shares(add_up, shares)
+            gram, mean_products, by_block = next(sums)
+            for other_gram, other_products, others in sums:
+                gram += other_gram
+                mean_products += other_products
+                by_block += others
+        means, row_sums = ([values[index] for values in by_block] for index in (0, 1))
+        kept = [features for values in by_block for features in values[2:]]
 
         mean = torch.cat(means)
         level = mean.mean()

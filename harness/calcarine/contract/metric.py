@@ -20,6 +20,7 @@ from calcarine.contract.layer import Layer
 from calcarine.contract.recording import Recording
 from calcarine.errors import NotApplicableError
 from calcarine.io import natural_key
+from calcarine.linalg import row_products
 from calcarine.stats import balanced_halves, nan_median, partition, weighted_correlation
 
 T = TypeVar("T")
@@ -314,12 +315,12 @@ class LinearMap:
     ) -> "LinearMap":
         """The map with these coefficients whose mean prediction from the layer is the fold's mean response."""
         # The basis sums to zero over all stimuli, so the few that do not train give the mean of those that do.
-        centre = layer.basis[fold.mask(layer.basis) == 0].sum(0) / -len(fold.train)
+        centre = layer.basis.index_select(0, (fold.mask(layer.basis) == 0).nonzero()[:, 0]).sum(0) / -len(fold.train)
         return cls(coefficients, fold.mean - centre @ coefficients, inner_score)
 
     def predict(self, layer: Layer, rows: Tensor) -> Tensor:
         """(row, unit): the predicted responses to some rows of the layer."""
-        return torch.addmm(self.intercept, layer.basis[rows], self.coefficients)
+        return row_products(layer.basis[rows], self.coefficients.T).add_(self.intercept)
 
 
 class LinearMetric(EncodingMetric):

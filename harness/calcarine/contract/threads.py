@@ -13,9 +13,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from calcarine.linalg import openblas
+
 MAX_THREADS = 4  # more would queue for Python's lock
 # Past this memory for each, tasks run in turn. Their operations are then large enough to use every core.
 MAX_TASK_BYTES = 2**29
+MALLOC_REUSE_BYTES = 31 * 2**20
 T = TypeVar("T")
 
 # `torch.set_num_threads` acts on the whole process, and makes MKL's batched solvers wrong from then on
@@ -58,9 +61,12 @@ def side_by_side(n_threads: int) -> Iterator[Callable[..., Iterator]]:
         with using_cores(share), torch.inference_mode(is_inference), torch.no_grad():
             return function(item)
 
+    # glibc hands freed memory back to the kernel, which must then clear it for the next task, unless it has seen a
+    # block this large come and go (M_MMAP_THRESHOLD in mallopt(3)).
+    torch.empty(MALLOC_REUSE_BYTES, dtype=torch.uint8, device="cpu")
     pool = ThreadPoolExecutor(n_threads)
     try:
-        with using_cores(share):
+        with using_cores(share), openblas().limit(limits=share):
             yield lambda function, items: pool.map(partial(call, function), items)
     finally:
         pool.shutdown(cancel_futures=True)

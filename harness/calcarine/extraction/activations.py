@@ -1,7 +1,8 @@
 """One layer's activations for a set of images, held in memory or on disk until they are reduced to a `Layer`."""
 
+import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from calcarine.disk import writing
 from calcarine.errors import ModelError
 from calcarine.extraction.layouts import LayerShape
 from calcarine.extraction.readers import Reader
+from calcarine.extraction.stages import Stage
 
 SPILL_READ_BYTES = 2**25
 # A layer little wider than the stimuli are many has tiny eigenvalues, which float32 products would lose.
@@ -28,18 +30,27 @@ class Activations:
     """One layer as (image, feature), filled batch by batch, and read back in blocks of columns.
 
     With `spill_to`, the rows go to an unnamed file there, which even a killed process leaves no trace of.
+    With `within`, they go to that (image, feature) tensor, which may be a view of memory that other layers use in turn.
     Unless `ordered`, features are stored channels last, as they mostly come: inner products do not mind.
     """
 
     def __init__(
-        self, reader: Reader, name: str, device: torch.device, spill_to: Path | None = None, ordered: bool = True
+        self,
+        reader: Reader,
+        name: str,
+        device: torch.device,
+        spill_to: Path | None = None,
+        ordered: bool = True,
+        within: Tensor | None = None,
     ) -> None:
         shape, n_images = reader.layers[name], reader.n_images
         self.name, self.shape, self.n_images, self.spill_to, self.ordered = name, shape, n_images, spill_to, ordered
         self.pooled = torch.empty(n_images, shape.pooled_width, dtype=shape.dtype, device=device)
-        self.values = _empty(0 if spill_to else n_images, shape, device)
+        self.values = (
+            _empty(0 if spill_to else n_images, shape.width, shape.stored_dtype, device) if within is None else within
+        )
         self.file = tempfile.TemporaryFile(dir=spill_to) if spill_to else None  # noqa: SIM115
-        self._file_lock = Lock()  # batches may come from several threads
+        self._file_lock = Lock()  # several threads may write batches, or read columns
 
     def add(self, start: int, tensors: list[Tensor]) -> None:
         """Store a batch, given as an (image, ...) tensor for each part of the layer, from the row `start` on."""
@@ -64,14 +75,25 @@ class Activations:
                 self.file.write(rows.view(torch.uint8).numpy().data)
                 self.file.flush()
 
-    def to_layer(self, keep_features: bool, device: torch.device, part: Part = ()) -> Layer:
+    def read(self, rows: slice) -> Tensor:
+        """View what `add` stored in memory for some rows, as the (image, ...) tensor of a layer that has only one."""
+        (part,), stored = self.shape.parts, self.values[rows]
+        if self.ordered or part.channel_axis is None:
+            return stored.view(-1, *part.shape)
+        positions = [size for axis, size in enumerate(part.shape) if axis != part.channel_axis]
+        return stored.view(len(stored), *positions, -1).movedim(-1, part.channel_axis + 1)
+
+    def to_layer(self, keep_features: bool, device: torch.device, part: Part = (), n_threads: int = 1) -> Layer:
         """Reduce the activations, or those of a part, to their inner products, which are all that most metrics need."""
         shape, dtype = self.shape, product_dtype(self.shape, len(part) or self.n_images)
-        blocks, pooled = self.centred_blocks(dtype, device, part), self.pooled[list(part) or slice(None)]
+        step = BLOCK_COLUMNS * math.ceil(shape.width / BLOCK_COLUMNS / n_threads)
+        columns = (range(first, min(first + step, shape.width)) for first in range(0, shape.width, step))
+        shares = [self.centred_blocks(dtype, device, part, share) for share in columns]
+        pooled = self.pooled[list(part) or slice(None)]
         pooled = (
             pooled.to(device).double() if shape.can_pool else torch.full(pooled.shape, torch.nan).double().to(device)
         )
-        layer = Layer.from_blocks(self.name, blocks, shape.width, pooled, shape.dtype, dtype, keep_features)
+        layer = Layer.from_blocks(self.name, shares, shape.width, pooled, shape.dtype, dtype, keep_features)
         layer = with_stored_rounding(layer, shape)
         return replace(layer, stored_variance=self.variance) if part else layer
 
@@ -82,31 +104,37 @@ class Activations:
         return sum(float(narrow.double().var(0, correction=0).sum()) for narrow in columns)
 
     def centred_blocks(
-        self, dtype: torch.dtype, device: torch.device, part: Part = ()
+        self, dtype: torch.dtype, device: torch.device, part: Part = (), columns: range | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield blocks of columns less their means, with those means. One that float32 cannot square is in float64."""
-        rows = torch.tensor(part)
-        for raw in self._column_blocks():
-            block = (raw[rows] if part else raw).to(device).to(dtype)
+        """Yield blocks of columns less their means, with those means. Each is valid until the next is asked for.
+
+        One that float32 cannot square is in float64.
+        """
+        rows, n = torch.tensor(part), len(part) or self.n_images
+        buffer = torch.empty(n * min(BLOCK_COLUMNS, self.shape.width), dtype=dtype, device=device)
+        for raw in self._column_blocks(columns):
+            block = buffer[: n * raw.shape[1]].view(n, -1).copy_(raw[rows] if part else raw)
             mean = block.mean(0)
-            block = block - mean if block is raw else block.sub_(mean)
+            block.sub_(mean)
             if dtype == torch.float32 and not _squares_fit_float32(block):
                 block, mean = block.double(), mean.double()
             yield block, mean
 
-    def _column_blocks(self) -> Iterator[Tensor]:
-        """A block is valid only until the next is asked for."""
-        if self.file is None:
-            yield from self.values.split(BLOCK_COLUMNS, dim=1)
-            return
+    def _column_blocks(self, columns: range | None = None) -> Iterator[Tensor]:
+        """Those of some columns, or of all. A block is valid only until the next is asked for."""
         size, width = self.values.itemsize, self.shape.width
+        columns = columns or range(width)
+        if self.file is None:
+            yield from self.values[:, columns.start : columns.stop].split(BLOCK_COLUMNS, dim=1)
+            return
         stride = BLOCK_COLUMNS * max(1, SPILL_READ_BYTES // (self.n_images * BLOCK_COLUMNS * size))
-        buffer = torch.empty(self.n_images, min(stride, width), dtype=self.values.dtype)
-        for first in range(0, width, stride):
-            slab = buffer[:, : width - first]
-            for index, row in enumerate(slab.view(torch.uint8).numpy()):
-                self.file.seek((index * width + first) * size)
-                self.file.readinto(row.data)
+        buffer = torch.empty(self.n_images, min(stride, len(columns)), dtype=self.values.dtype)
+        for first in columns[::stride]:
+            slab = buffer[:, : columns.stop - first]
+            with self._file_lock:
+                for index, row in enumerate(slab.view(torch.uint8).numpy()):
+                    self.file.seek((index * width + first) * size)
+                    self.file.readinto(row.data)
             yield from slab.split(BLOCK_COLUMNS, dim=1)
 
     def close(self) -> None:
@@ -134,12 +162,27 @@ def with_stored_rounding(layer: Layer, shape: LayerShape) -> Layer:
     return replace(layer, rounding=max(layer.rounding, floor / layer.total_square))
 
 
-def _empty(n_images: int, shape: LayerShape, device: torch.device) -> Tensor:
+def _empty(n_images: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """NumPy asks the kernel for huge pages, which are several times quicker to write to for the first time."""
-    dtype = shape.stored_dtype
     if device.type != "cpu":
-        return torch.empty(n_images, shape.width, dtype=dtype, device=device)
-    return torch.from_numpy(np.empty((n_images, shape.width), f"i{dtype.itemsize}")).view(dtype)
+        return torch.empty(n_images, width, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty((n_images, width), f"i{dtype.itemsize}")).view(dtype)
+
+
+def staged_width(reader: Reader, stages: Sequence[Stage]) -> int:
+    """The number of features in the widest stage."""
+    return max(sum(reader.layers[name].width for name in stage.layers) for stage in stages)
+
+
+def shared_storage(reader: Reader, stages: Sequence[Stage], device: torch.device) -> dict[str, Tensor]:
+    """Return (image, feature) storage for each layer, where each stage's layers lie over those of the one before."""
+    dtype = reader.layers[stages[0].layers[0]].stored_dtype
+    memory = _empty(reader.n_images, staged_width(reader, stages), dtype, device)
+    storage: dict[str, Tensor] = {}
+    for stage in stages:
+        widths = [reader.layers[name].width for name in stage.layers]
+        storage |= dict(zip(stage.layers, memory[:, : sum(widths)].split(widths, dim=1), strict=True))
+    return storage
 
 
 def _squares_fit_float32(block: Tensor) -> bool:

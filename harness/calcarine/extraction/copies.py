@@ -1,4 +1,4 @@
-"""Copies of a network that share its weights: one for each thread, with batch norms fused into convolutions."""
+"""Copies of a network that share its weights: one for each thread, with its convolutions made quicker."""
 
 import copy
 from collections import OrderedDict
@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from calcarine.linalg import USE_ONEDNN
 
 # Only code that is known to keep no state, and to hold no reference to itself, is safe to run as a copy.
 COPIED_LIBRARIES = {"open_clip", "timm", "torch", "torchvision", "transformers"}
@@ -50,6 +52,32 @@ def fuse_batch_norms(network: nn.Module, batch: Tensor, recorded: Collection[nn.
             # timm's batch norms go on to apply an activation, which is their child.
             replaced[norm] = copy.deepcopy(nn.Sequential(OrderedDict(norm.named_children())))
     return copy_sharing_weights(network, replaced)
+
+
+def pack_convolutions(copied: nn.Module) -> None:
+    """Make the float32 convolutions of a copy that runs channels-last call oneDNN with weights in its own layout.
+
+    torch would lay the weights out again for every batch, and on one core would give 1 x 1 kernels to a slower library.
+    """
+    for module in copied.modules() if USE_ONEDNN else ():
+        if type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str):
+            module.__class__ = _PackedConv2d
+            module.register_buffer("packed_weight", None)
+
+
+class _PackedConv2d(nn.Conv2d):
+    """Packs its weights at the first call. As a buffer, they are shared with the copies that are made after that."""
+
+    packed_weight: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim != 4 or not input.dtype == self.weight.dtype == torch.float32:
+            return super().forward(input)
+        geometry = self.padding, self.stride, self.dilation, self.groups
+        if self.packed_weight is None:
+            self.packed_weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, input.shape)
+        input = input.contiguous(memory_format=torch.channels_last)
+        return torch.ops.mkldnn._convolution_pointwise(input, self.packed_weight, self.bias, *geometry, "none", [], "")
 
 
 def _conv_norm_pairs(network: nn.Module, batch: Tensor) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:

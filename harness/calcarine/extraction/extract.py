@@ -5,19 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 from rich.filesize import decimal
+from torch import Tensor
 
 from calcarine.contract.compute import Compute, full_precision
 from calcarine.contract.layer import Layer
-from calcarine.contract.threads import side_by_side, thread_count
+from calcarine.contract.threads import MAX_THREADS, side_by_side, thread_count
 from calcarine.errors import CalcarineError, ModelError
-from calcarine.extraction.activations import Activations, Part, fill
+from calcarine.extraction.activations import Activations, Part, fill, shared_storage, staged_width
 from calcarine.extraction.cache import cache_folder, find_tensors, load_tensors, locked, save_tensors
 from calcarine.extraction.readers import Reader
 from calcarine.extraction.references import KeptActivations, Projection, References, keep, make_room, project
+from calcarine.extraction.stages import Stage
 from calcarine.io import digest
 
 # Float64 matrices of a layer's size that reducing it, or a metric, may hold at once.
@@ -26,9 +29,10 @@ WORKING_COPIES = 6
 ACTIVATION_SHARE = 0.6
 HEADROOM_BYTES = 2**28
 DISK_SHARE = 0.8
-# Layers are reduced side by side only if that takes little from the activations. Each also holds a few blocks of them.
+# Threads reduce side by side only if that takes little from the activations. Each also holds a few blocks of them.
 THREADS_SHARE = 0.2
 BLOCK_BYTES = 2**26
+MIN_STAGED_BYTES = 2**28  # fewer activations are not worth the search for stages
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,8 @@ def extracted(request: Request, compute: Compute, label: str) -> Iterator[Cached
         paths = dict(plan.cached)
         for spills in plan.passes:
             with _Pass(request, spills, plan.n_threads, compute, label) as forward_pass:
-                paths |= forward_pass.run([item for item in plan.missing if item.name in spills])
+                items = [item for item in plan.missing if item.name in spills]
+                paths |= forward_pass.run_in_stages(items, plan.stages) if plan.stages else forward_pass.run(items)
         yield CachedLayers(request.reader, paths, compute)
 
 
@@ -120,7 +125,8 @@ class ExtractionPlan:
     memory_bytes: int
     disk_bytes: int
     layer_bytes: int  # what a metric may take for the largest layer
-    n_threads: int  # how many layers are reduced at once
+    n_threads: int  # that reduce the layers
+    stages: Sequence[Stage] = ()  # of the one pass, if it is divided
 
 
 def plan_extraction(request: Request, compute: Compute) -> ExtractionPlan:
@@ -142,7 +148,7 @@ def plan_extraction(request: Request, compute: Compute) -> ExtractionPlan:
             f"{_remedy(request, compute, spare // (8 * WORKING_COPIES * n))}"
         )
 
-    n_threads = thread_count(compute.solver, len(request.names), layer_bytes + BLOCK_BYTES, int(spare * THREADS_SHARE))
+    n_threads = thread_count(compute.solver, MAX_THREADS, layer_bytes + BLOCK_BYTES, int(spare * THREADS_SHARE))
     working *= n_threads
     sizes = {}  # of each layer's activations: the stimuli's, and those of one set of reference images at a time
     for name in request.names:
@@ -155,6 +161,14 @@ def plan_extraction(request: Request, compute: Compute) -> ExtractionPlan:
     stored = sum(_reduced_bytes(request, item) for item in missing)
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     disk = int(free * DISK_SHARE) - stored
+
+    # A projection needs the stimuli's activations beside the reference images'.
+    if sum(sizes.values()) >= MIN_STAGED_BYTES and not any(item.projection for item in missing):
+        stages = reader.stages(list(sizes))
+        size = n * staged_width(reader, stages) * reader.layers[stages[0].layers[0]].stored_dtype.itemsize
+        if len(stages) > 1 and size <= memory:
+            in_memory = [dict.fromkeys(sizes, False)]
+            return ExtractionPlan(cached, missing, in_memory, working + size, stored, layer_bytes, n_threads, stages)
 
     passes: list[dict[str, bool]] = []
     memory_left = disk_left = peak_memory = peak_disk = 0
@@ -211,7 +225,28 @@ class _Pass(ExitStack):
         for _, grouped in groupby(items, lambda item: item.projection_key):
             group = list(grouped)
             projection = group[0].projection
-            paths |= self._cache_projected(group, projection) if projection else self._cache(group, self._reduce)
+            paths |= self._cache_projected(group, projection) if projection else self._cache_plain(group)
+        return paths
+
+    def run_in_stages(self, items: Sequence[CacheItem], stages: Sequence[Stage]) -> dict[str, Path]:
+        """Likewise, for items with no projection. A stage's layers are reduced before the next one overwrites them."""
+        reader, device, layers = self.request.reader, self.compute.solver, self.stimuli
+        for name, storage in shared_storage(reader, stages, device).items():
+            activations = Activations(reader, name, device, ordered=self._is_ordered(name), within=storage)
+            layers[name] = self.enter_context(closing(activations))
+
+        def sink(name: str, start: int, tensors: list[Tensor]) -> None:
+            layers[name].add(start, tensors)
+
+        paths: dict[str, Path] = {}
+        with (
+            self.compute.task(
+                f"{self.label}: images, in {len(stages)} stages", len(stages) * reader.n_images
+            ) as advance,
+            closing(reader.stream_stages(stages, sink, lambda name, rows: layers[name].read(rows), advance)) as run,
+        ):
+            for stage in run:
+                paths |= self._cache_plain([item for item in items if item.name in stage.layers])
         return paths
 
     def _is_ordered(self, name: str) -> bool:
@@ -229,8 +264,15 @@ class _Pass(ExitStack):
             fill(layers, reader, self.compute, f"{self.label}: {what}")
         return layers
 
-    def _reduce(self, item: CacheItem) -> Layer:
-        layer = self.stimuli[item.name].to_layer(self.request.with_features, self.compute.solver, item.part)
+    def _cache_plain(self, items: Sequence[CacheItem]) -> dict[str, Path]:
+        """Each thread takes whole layers if that keeps all busy. Otherwise they divide one layer's features."""
+        widths = {item.name: self.stimuli[item.name].shape.width for item in items}.values()
+        if max(widths) * self.n_threads <= sum(widths):
+            return self._cache(items, partial(self._reduce, n_threads=1), at_once=self.n_threads)
+        return self._cache(items, partial(self._reduce, n_threads=self.n_threads), at_once=1)
+
+    def _reduce(self, item: CacheItem, n_threads: int) -> Layer:
+        layer = self.stimuli[item.name].to_layer(self.request.with_features, self.compute.solver, item.part, n_threads)
         components = self.request.reader.components
         if not components or components >= layer.n_features:
             return layer
@@ -257,17 +299,19 @@ class _Pass(ExitStack):
                         keep(recorded[item.name], projection)
                     return project(self.stimuli[item.name], references[item.name], projection, self.compute.solver)
 
-            return self._cache(items, projected)
+            return self._cache(items, projected, min(self.n_threads, len(items)))
 
-    def _cache(self, items: Sequence[CacheItem], make_layer: Callable[[CacheItem], Layer]) -> dict[str, Path]:
-        """One layer's items are made in turn. The widest layers go first, so that the threads finish together."""
+    def _cache(
+        self, items: Sequence[CacheItem], make_layer: Callable[[CacheItem], Layer], at_once: int
+    ) -> dict[str, Path]:
+        """Make `at_once` layers at a time, each one's items in turn. The widest go first, so threads end together."""
         by_layer = defaultdict(list)
         for item in sorted(items, key=lambda item: -self.stimuli[item.name].shape.width):
             by_layer[item.name].append(item)
 
         def store(item: CacheItem) -> Path:
             layer = make_layer(item)
-            if self.last_use[item.name] is item:
+            if self.last_use.get(item.name) is item:
                 self.stimuli[item.name].close()
             values = [(field.name, getattr(layer, field.name)) for field in fields(layer)]
             return save_tensors(self.folder, item.key, item.probe, values)
@@ -276,7 +320,7 @@ class _Pass(ExitStack):
         with (
             self.compute.task(f"{self.label}: layers", len(items)) as advance,
             full_precision(self.compute.device),
-            side_by_side(self.n_threads) as map_layers,
+            side_by_side(at_once) as map_layers,
         ):
             for stored in map_layers(lambda alike: {item.key: store(item) for item in alike}, by_layer.values()):
                 paths |= stored

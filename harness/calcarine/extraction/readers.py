@@ -1,10 +1,11 @@
 """Readers stream one model's activations for one set of images: from a network, from arrays, or reduced."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,19 +18,28 @@ from calcarine.contract.model import ModelTraits
 from calcarine.contract.threads import side_by_side, thread_count
 from calcarine.data.images import ImageSet
 from calcarine.errors import ModelError, suggest
-from calcarine.extraction.copies import can_copy, copy_sharing_weights, fuse_batch_norms, with_bfloat16_weights
+from calcarine.extraction.copies import (
+    can_copy,
+    copy_sharing_weights,
+    fuse_batch_norms,
+    pack_convolutions,
+    with_bfloat16_weights,
+)
 from calcarine.extraction.layouts import LayerShape, OutputLayout, array_layout, flat_values
 from calcarine.extraction.network import Network, probe_pictures
+from calcarine.extraction.stages import Stage, find_stages
 from calcarine.io import digest, probes_agree, sketch
 from calcarine.linalg import QuickLinears
 
 # Receives a layer's name, the first row of a batch, and that batch's tensors with images first.
 # Batches may come from several threads. If a GPU runs out of memory, the same rows come again in smaller ones.
 Sink = Callable[[str, int, list[Tensor]], None]
+Source = Callable[[str, slice], Tensor]  # gives back what the sink received of a layer, for some rows
 Advance = Callable[[int], None]
-# Values in one batch of inputs. On a CPU, eight 224-pixel images keep the activations near the cache.
+# Values in one batch of inputs. On a CPU, four 224-pixel images keep the activations near the cache.
 # On Apple's GPUs, operations fail or go wrong on tensors of several gigabytes.
-BATCH_VALUES = {"cpu": 8 * 3 * 224**2, "cuda": 128 * 3 * 224**2, "mps": 32 * 3 * 224**2}
+BATCH_VALUES = {"cpu": 4 * 3 * 224**2, "cuda": 128 * 3 * 224**2, "mps": 32 * 3 * 224**2}
+RESUMED_BATCH_FEATURES = 820_000  # of a later stage's widest layer. Deeper layers are narrower, and take more images
 MAX_BATCH_IMAGES = 128
 BATCHES_PREPARED_AT_ONCE = 4
 # A pass holds many tensors of its widest layer's size, and most of the spare memory goes to the activations.
@@ -52,6 +62,18 @@ class Reader(Protocol):
     def stream(self, names: Sequence[str], sink: Sink, advance: Advance) -> None:
         """Pass over the images once, and hand each batch of each named layer to `sink`."""
 
+    def stages(self, names: Sequence[str]) -> list[Stage]:
+        """Divide the layers into stages, each of which needs only the last layer of the one before."""
+        return [Stage(list(names))]
+
+    def stream_stages(
+        self, stages: Sequence[Stage], sink: Sink, source: Source, advance: Advance
+    ) -> Generator[Stage, None, None]:
+        """Like `stream`, but yield each of its `stages` once all the images have been through it."""
+        for stage in stages:
+            self.stream(stage.layers, sink, advance)
+            yield stage
+
 
 class NetworkReader(Reader):
     """A network's activations. With `inputs`, it runs those in place of the images, and is not for the cache."""
@@ -68,6 +90,7 @@ class NetworkReader(Reader):
             self.layers = {name: replace(shape, in_bfloat16=True) for name, shape in self.layers.items()}
             self.key = digest(self.key, network.model.precision)
         self.weight_bytes = sum(tensor.numel() * tensor.element_size() for tensor in network.weights.values())
+        self._stages: dict[tuple[str, ...], list[Stage]] = {}
 
     @cached_property
     def sample_sketches(self) -> dict[str, list[float]]:
@@ -80,51 +103,89 @@ class NetworkReader(Reader):
 
     def stream(self, names: Sequence[str], sink: Sink, advance: Advance) -> None:
         with self.network.eval_mode(self.trace.channels_last), full_precision(self.network.compute.device):
+            self._stream_images(self._fastest_modules(names), names, sink, advance)
+
+    def stages(self, names: Sequence[str]) -> list[Stage]:
+        network, dtypes = self.network, {self.layers[name].stored_dtype for name in names}
+        # Code of the user's may keep state, which a pass that skips some modules would upset.
+        if network.compute.device.type != "cpu" or len(dtypes) > 1 or not can_copy(network.module):
+            return super().stages(names)
+        if tuple(names) not in self._stages:
+            widths = {name: self.layers[name].width for name in names}
+            with network.eval_mode(self.trace.channels_last), full_precision(network.compute.device), self._precision():
+                self._stages[tuple(names)] = find_stages(network, self._batch(self._probes()), widths, *dtypes)
+        return self._stages[tuple(names)]
+
+    def stream_stages(
+        self, stages: Sequence[Stage], sink: Sink, source: Source, advance: Advance
+    ) -> Generator[Stage, None, None]:
+        names = [name for stage in stages for name in stage.layers]
+
+        def resume(stage: Stage, module: nn.Module, rows: slice) -> None:
+            assert stage.start
+            activations = source(stage.start.layer, rows)
+            with stage.start.resuming(
+                module, activations.expand(max(2, len(activations)), *activations.shape[1:])
+            ) as batch:
+                self._run(module, batch, rows, stage.layers, sink)
+
+        with self.network.eval_mode(self.trace.channels_last), full_precision(self.network.compute.device):
             modules = self._fastest_modules(names)
-            if len(modules) > 1:
-                self._stream_side_by_side(modules, names, sink, advance)
-            else:
-                self._stream_in_turn(modules[0], names, sink, advance)
+            for stage in stages:
+                if stage.start:
+                    size = self._batch_size([stage.start.layer, *stage.layers], len(modules), resumed=True)
+                    self._side_by_side(modules, size, partial(resume, stage), advance)
+                else:
+                    self._stream_images(modules, stage.layers, sink, advance)
+                yield stage
+
+    def _stream_images(self, modules: Sequence[nn.Module], names: Sequence[str], sink: Sink, advance: Advance) -> None:
+        def prepare_and_run(module: nn.Module, rows: slice) -> None:
+            self._run(module, self._batch(list(map(self.network.prepare, self.pictures[rows]))), rows, names, sink)
+
+        if len(modules) > 1:
+            self._side_by_side(modules, self._batch_size(names, len(modules)), prepare_and_run, advance)
+        else:
+            self._stream_in_turn(modules[0], names, sink, advance)
 
     def _stream_in_turn(self, module: nn.Module, names: Sequence[str], sink: Sink, advance: Advance) -> None:
         size, start = MAX_BATCH_IMAGES if self.inputs else self._batch_size(names), 0
         for inputs in [self.inputs] if self.inputs else self._prepared_chunks(size * BATCHES_PREPARED_AT_ONCE):
             while inputs:
+                done = len(inputs[:size])
                 try:
-                    self._run(module, inputs[:size], start, names, sink)
+                    self._run(module, self._batch(inputs[:size]), slice(start, start + done), names, sink)
                 except RuntimeError as error:
                     if size <= 2 or not is_out_of_memory(error):
                         raise
                     size = max(2, min(size, len(inputs)) // 2)
                     continue
-                done, inputs = len(inputs[:size]), inputs[size:]
-                start += done
+                start, inputs = start + done, inputs[size:]
                 advance(done)
 
-    def _stream_side_by_side(
-        self, modules: Sequence[nn.Module], names: Sequence[str], sink: Sink, advance: Advance
+    def _side_by_side(
+        self, modules: Sequence[nn.Module], size: int, run: Callable[[nn.Module, slice], None], advance: Advance
     ) -> None:
-        """Each thread prepares whole batches and runs them, on a module that no other is using."""
-        size, idle = self._batch_size(names, len(modules)), list(modules)
+        """Each thread calls `run` for the rows of a whole batch, with a module that no other is using."""
+        idle = list(modules)
 
         def run_batch(start: int) -> int:
-            inputs = list(map(self.network.prepare, self.pictures[start : start + size]))
-            module = idle.pop()
+            module, stop = idle.pop(), min(start + size, self.n_images)
             try:
-                self._run(module, inputs, start, names, sink)
+                run(module, slice(start, stop))
             finally:
                 idle.append(module)
-            return len(inputs)
+            return stop - start
 
         with side_by_side(len(modules)) as map_batches:
             for done in map_batches(run_batch, range(0, self.n_images, size)):
                 advance(done)
 
-    def _batch_size(self, names: Sequence[str], n_threads: int = 1) -> int:
+    def _batch_size(self, names: Sequence[str], n_threads: int = 1, resumed: bool = False) -> int:
         compute, widest = self.network.compute, max(self.layers[name].width for name in names)
         by_input = BATCH_VALUES[compute.device.type] // math.prod(self.trace.input_shape)
         by_memory = compute.spare_bytes() // (n_threads * BYTES_PER_BATCH_FEATURE * widest)
-        return max(2, min(by_input, by_memory, MAX_BATCH_IMAGES))
+        return max(2, min(RESUMED_BATCH_FEATURES // widest if resumed else by_input, by_memory, MAX_BATCH_IMAGES))
 
     def _prepared_chunks(self, size: int) -> Iterator[list[Tensor]]:
         """Prepare `size` images at a time, on every core. On a GPU, the next ones are prepared while it runs these."""
@@ -139,14 +200,22 @@ class NetworkReader(Reader):
                 pending = None if self.network.compute.device.type == "cpu" else submit(first + size)
                 yield inputs
 
-    def _run(self, module: nn.Module, inputs: list[Tensor], start: int, names: Sequence[str], sink: Sink) -> None:
+    def _run(self, module: nn.Module, batch: Tensor, rows: slice, names: Sequence[str], sink: Sink) -> None:
         def receive(name: str, tensors: list[Tensor]) -> None:
             tensors = [tensor.to(self.network.compute.solver) for tensor in tensors]
-            sink(name, start, [part.images_first(tensors)[: len(inputs)] for part in self.layers[name].parts])
+            count = rows.stop - rows.start
+            sink(name, rows.start, [part.images_first(tensors)[:count] for part in self.layers[name].parts])
 
+        with self._precision():
+            self.network.run(module, batch, names, receive, stop_early=True)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        """The context in which the stimuli run."""
         device = self.network.compute.device
-        with torch.autocast(device.type, torch.bfloat16) if self.network.runs_in_bfloat16 else QuickLinears():
-            self.network.run(module, self._batch(inputs), names, receive, stop_early=True)
+        return torch.autocast(device.type, torch.bfloat16) if self.network.runs_in_bfloat16 else QuickLinears()
+
+    def _probes(self) -> list[Tensor]:
+        return [self.network.prepare(picture) for picture in probe_pictures(self.probe_sizes)]
 
     def _batch(self, inputs: list[Tensor]) -> Tensor:
         # A lone image is doubled, because a model's .squeeze() would drop its batch axis.
@@ -159,8 +228,7 @@ class NetworkReader(Reader):
         # On a GPU, a copy would take memory that the plan has given to the activations.
         if self.n_images < MIN_IMAGES_TO_COPY or device.type != "cpu" or not can_copy(network.module):
             return [network.module]
-        probes = [network.prepare(picture) for picture in probe_pictures(self.probe_sizes)]
-        recorded = [network.modules[network.address(name).path] for name in names]
+        probes, recorded = self._probes(), [network.modules[network.address(name).path] for name in names]
         agreeing = []
 
         def compare(name: str, tensors: list[Tensor]) -> None:
@@ -172,6 +240,8 @@ class NetworkReader(Reader):
                 module = copy_sharing_weights(network.module)
             else:
                 module = fuse_batch_norms(network.module, self._batch(probes[:2]), recorded)
+                if self.trace.channels_last:
+                    pack_convolutions(module)
             network.run(module, self._batch(probes), names, compare, stop_early=True)
         except Exception:  # the caller may have attached anything to a library's module
             return [network.module]

@@ -74,14 +74,20 @@ References = Activations | KeptActivations
 
 
 def make_room(projection: Projection, names: Sequence[str]) -> bool:
-    """Tell whether the disk can keep these layers' activations. They take gigabytes, so other models' go first."""
+    """Tell whether the disk can keep these layers' activations. They take gigabytes, so other models' then go."""
+    others = {}
     for path in features_folder().glob("*/references-*/*.npz"):
         if path.parent.name != projection.activations_folder.name:
-            with suppress(OSError):  # Windows deletes no file that is being read
-                path.unlink()
+            with suppress(FileNotFoundError):  # another run has just deleted it
+                others[path] = path.stat().st_size
     n_images, shapes = projection.reader.n_images, [projection.reader.layers[name] for name in names]
     size = sum(n_images * shape.width * product_dtype(shape, n_images).itemsize for shape in shapes)
-    return size <= MAX_DISK_SHARE * shutil.disk_usage(features_folder()).free
+    if size > MAX_DISK_SHARE * (shutil.disk_usage(features_folder()).free + sum(others.values())):
+        return False
+    for path in others:
+        with suppress(OSError):  # Windows deletes no file that is being read
+            path.unlink()
+    return True
 
 
 def keep(references: Activations, projection: Projection) -> None:
@@ -119,7 +125,7 @@ def _dual_axes(references: References, projection: Projection, dtype: torch.dtyp
         return load_tensors(path, device)["axes"]
     not_pooled = torch.empty(references.n_images, 0, dtype=torch.float64, device=device)
     blocks = references.centred_blocks(dtype, device)
-    layer = Layer.from_blocks(name, blocks, shape.width, not_pooled, shape.dtype, dtype, keep_features=False)
+    layer = Layer.from_blocks(name, [blocks], shape.width, not_pooled, shape.dtype, dtype, keep_features=False)
     values, vectors = layer.spectrum
     varies = values > with_stored_rounding(layer, shape).noise_floor
     axes = (vectors[:, varies] / values[varies].sqrt()).flip(1)[:, : projection.components].contiguous()

@@ -15,7 +15,7 @@ from calcarine.contract.layer import Layer, LazyLayers, threads_of
 from calcarine.contract.metric import NEEDS, DescriptiveMetric, Metric, ScoringMetric, Split
 from calcarine.data.labels import file_order, sorts_otherwise
 from calcarine.errors import CalcarineError, ModelError, UsageError, suggest
-from calcarine.linalg import double_centre
+from calcarine.linalg import double_centre, row_products
 from calcarine.scoring import choices, encoding, similarity, triplets  # noqa: F401  (each registers its evaluator)
 from calcarine.scoring.base import Evaluation, Evaluator, LoadedDataset, on_scale
 from calcarine.scoring.time import TimeEvaluator
@@ -285,7 +285,7 @@ def _leading_eigenpairs(matrix: Tensor, count: int) -> tuple[np.ndarray, np.ndar
     """
 
     def multiply(vectors: Tensor) -> Tensor:
-        return matrix @ (matrix.T @ vectors if matrix.shape[1] < len(matrix) else vectors)
+        return row_products(vectors.T @ matrix if matrix.shape[1] < len(matrix) else vectors.T, matrix).T
 
     basis = matrix.new_tensor(np.random.RandomState(0).randn(len(matrix), min(count, len(matrix))))
     for _ in range(2):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from calcarine import Layer, SimilarityMetric
+from calcarine.linalg import row_products
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,12 @@ def weighted_hsic(first: Tensor, second: Tensor, weights: Tensor) -> Tensor:
     """
     squares = weights.square()
     p1, p2, p3, p4 = (weights.pow(power).sum(1) for power in (1, 2, 3, 4))
-    first_sums, second_sums = weights @ first, weights @ second
+    first_sums = row_products(weights, first.T)
+    second_sums = first_sums if second is first else row_products(weights, second.T)
     joint = first * second
-    joint_sums = weights @ joint
+    joint_sums = row_products(weights, joint.T)
     # For each stimulus, the sum over its two distinct partners.
-    forks = first_sums * second_sums - squares @ joint
+    forks = first_sums * second_sums - row_products(squares, joint.T)
 
     pairs = (weights * joint_sums).sum(1)
     triples = (weights * forks).sum(1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from calcarine import Fold, Layer, LinearMap, LinearMetric
+from calcarine.linalg import row_products
 
 BATCH_VALUES = 2**24  # the most responses or cross-products held for one batch of folds
 CACHED_VALUES = 2**20  # the features in a block that fits in the CPU's cache
@@ -62,13 +63,13 @@ def _among_stimuli(
     layer: Layer, y: Tensor, first_unit: Tensor, masks: Tensor, count: int, direction: Direction
 ) -> tuple[Tensor, Tensor]:
     """Return dual weights and orthonormal scores, both (fold, component, stimulus), from Y (fold, stimulus, unit)."""
-    products = (y.mT @ layer.gram) @ y
+    products = row_products(y.mT, layer.gram.T) @ y
     duals, scores = y.new_zeros(2, len(y), count, layer.n_stimuli)
     total = torch.linalg.vector_norm(y, dim=(1, 2)) ** 2
     for index in range(count):
         earlier = scores[:, :index]
         mixture = _project_out((direction(products, first_unit)[:, None] @ y.mT)[:, 0] * masks, earlier, earlier)
-        image, size = _centred(mixture @ layer.gram, masks), mixture.square().sum(1)
+        image, size = _centred(row_products(mixture, layer.gram.T), masks), mixture.square().sum(1)
         alive = ((image * mixture).sum(1) > layer.noise_floor * size) & (size > 1e-20 * total)
         if not alive.any():
             break
@@ -77,7 +78,7 @@ def _among_stimuli(
         duals[:, index] = (mixture - ((image[:, None] @ earlier.mT) @ duals[:, :index])[:, 0]) * scale
         scores[:, index] = score = score * scale
 
-        image = _centred(score @ layer.gram, masks)
+        image = _centred(row_products(score, layer.gram.T), masks)
         loading, cross = (torch.stack([score, _project_out(image, earlier, earlier)], dim=1) @ y).unbind(1)
         _deflate(products, loading, cross, (score * image).sum(1))
     return duals, scores

@@ -20,6 +20,7 @@ from calcarine.linalg import (
     add_lower_products,
     contrast_eigh,
     double_centre,
+    eigh,
     row_products,
     solve_each,
     symmetric_products,
@@ -100,7 +101,7 @@ class FoldSmoother:
             features -= features.mean(0)
             covariance = features.new_zeros(layer.n_features, layer.n_features)
             add_lower_products(covariance, features.T)
-            values, axes = torch.linalg.eigh(covariance)  # reads the lower triangle only
+            values, axes = eigh(covariance)
         else:
             values, axes = contrast_eigh(double_centre(layer.gram[fold.train][:, fold.train]))
         kept = values > layer.noise_floor
@@ -158,7 +159,7 @@ class SchurSmoother:
         self.squares = self.vectors.square()
         self.others = {fold: (fold.mask(self.axes) == 0).nonzero()[:, 0] for fold in folds}
         self.groups = [_GroupBlocks(fold, self.vectors, fold.train.cpu().numpy()) for fold in folds]
-        self.projected = (responses.T @ self.axes).to(dtype)
+        self.projected = row_products(responses.T, self.axes.T).to(dtype)
 
     def left_out_residuals(self, penalties: Tensor) -> Iterator[Tensor]:
         vectors, penalties = self.vectors, penalties[:, None]
@@ -183,13 +184,15 @@ class SchurSmoother:
     def coefficients(self, fold: Fold, penalties: Tensor) -> Tensor:
         others = self.others[fold]
         # The fit takes the fold's own responses alone, so that not even rounding carries a tested one into it.
-        projected = self.axes.T @ fold.padded()
-        outside, shrunk = self.axes[others], projected / (self.values[:, None] + penalties)
+        projected = row_products(fold.padded().T, self.axes.T)
+        outside, shrunk = self.axes[others], projected.div_(self.values + penalties[:, None])
         for penalty in penalties.unique():
             units = penalties == penalty
-            weighted = outside / (self.values + penalty)
-            shrunk[:, units] -= weighted.T @ torch.linalg.solve(weighted @ outside.T, outside @ shrunk[:, units])
-        dual = (self.axes @ shrunk).index_fill_(0, others, 0)
+            scale = (self.values + penalty).rsqrt()
+            weighted = outside * scale
+            solved = torch.linalg.solve(row_products(weighted, weighted), row_products(outside, shrunk[units]))
+            shrunk[units] -= row_products(solved.T, weighted.T) * scale
+        dual = row_products(self.axes, shrunk).index_fill_(0, others, 0)
         return self.layer.features.T @ dual if self.layer.narrow else dual
 
 
