@@ -150,6 +150,21 @@ def test_stages_that_do_not_fit_the_memory_give_way_to_the_disk(monkeypatch):
     assert_close(grams(request), hooked_grams(module, layers))
 
 
+def test_a_layer_of_one_number_for_each_image_is_no_place_to_resume():
+    module = nn.Sequential(nn.Conv2d(3, 1, 32), nn.Flatten(0), nn.Tanh())
+    found = grams(request_for(module, ["1", "2"]))
+    assert_close({"0": found["1"]}, hooked_grams(module, ["0"]))
+
+
+def test_a_later_stage_takes_few_images_at_once_however_narrow_its_layers(monkeypatch):
+    monkeypatch.setattr("calcarine.extraction.readers.MAX_BATCH_IMAGES", 128)
+    steps = nn.Conv2d(3, 8, 8, 8), nn.Upsample(scale_factor=8), nn.AvgPool2d(8)
+    request, sizes = request_for(nn.Sequential(*steps), ["0", "2"], size=224), []
+    forward = nn.Upsample.forward
+    monkeypatch.setattr(nn.Upsample, "forward", lambda step, x: sizes.append(len(x)) or forward(step, x))
+    assert plan_extraction(request, COMPUTE).stages and grams(request) and max(sizes) == 16
+
+
 @pytest.mark.skipif(not cpu_has_bfloat16(), reason="the processor has no bfloat16")
 @pytest.mark.parametrize(("name", "is_staged"), [("residual", True), ("transformer", False)])
 def test_in_bfloat16_a_pass_resumes_only_from_what_was_stored_without_rounding(name, is_staged, monkeypatch, tmp_path):

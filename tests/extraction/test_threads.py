@@ -157,6 +157,17 @@ def test_a_packed_convolution_gives_what_a_plain_one_gives(seed):
             packed = copy_sharing_weights(packed)
 
 
+@pytest.mark.parametrize("size", [5, 7, 16])
+def test_a_packed_filter_as_large_as_the_image_is_right(size):
+    torch.manual_seed(0)
+    network = torch.nn.Conv2d(3, 1, size).to(memory_format=torch.channels_last)
+    packed = copy_sharing_weights(network)
+    pack_convolutions(packed)
+    with torch.no_grad():
+        for batch in torch.randn(2, 4, 3, size, size):
+            torch.testing.assert_close(packed(batch), network(batch))
+
+
 def test_products_and_eigenvectors_within_a_task_are_those_outside_it():
     left, right = torch.randn(2, 3, 150, 300, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 

@@ -76,28 +76,11 @@ class Layer:
         """
         n = len(pooled)
         narrow = width < n
-
-        def add_up(blocks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, list[tuple[Tensor, ...]]]:
-            """A share's Gram matrix and `mean_products`, and each block's mean, row sums and any features to keep."""
-            gram, products, by_block = pooled.new_zeros((0, 0) if narrow else (n, n)), pooled.new_zeros(n), []
-            for block, mean in blocks:
-                if not narrow:
-                    add_lower_products(gram, block)
-                # A large common offset would swamp this product, so the block's level is put back below, in float64.
-                products += block @ (mean.double() - mean.double().mean()).to(block.dtype)
-                kept = [block.to(torch.float64, copy=True)] if narrow or keep_features else []
-                by_block.append((mean.double(), block.sum(1).double(), *kept))
-            return gram, products, by_block
-
         with side_by_side(len(shares)) as map_shares:
-            sums = map_shares(add_up, shares)
-            gram, mean_products, by_block = next(sums)
-            for other_gram, other_products, others in sums:
-                gram += other_gram
-                mean_products += other_products
-                by_block += others
-        means, row_sums = ([values[index] for values in by_block] for index in (0, 1))
-        kept = [features for values in by_block for features in values[2:]]
+            sums, *others = map_shares(lambda blocks: _BlockSums(blocks, pooled, narrow, keep_features), shares)
+        while others:
+            sums.extend(others.pop(0))
+        gram, mean_products, means, row_sums, kept = sums.gram, sums.products, sums.means, sums.row_sums, sums.kept
 
         mean = torch.cat(means)
         level = mean.mean()
@@ -266,6 +249,34 @@ class Layer:
             scores = self.spectrum[1] * self.spectrum[0].sqrt()
         scores = scores.flip(1)[:, :count]
         return scores * scores.gather(0, scores.abs().argmax(0, keepdim=True)).sign()
+
+
+class _BlockSums:
+    """What a `Layer` needs of a run of centred blocks. `like` has a row for each stimulus, in float64."""
+
+    def __init__(
+        self, blocks: Iterable[tuple[Tensor, Tensor]], like: Tensor, narrow: bool, keep_features: bool
+    ) -> None:
+        n = len(like)
+        self.gram, self.products = like.new_zeros((0, 0) if narrow else (n, n)), like.new_zeros(n)
+        self.kept, self.means, self.row_sums = [], [], []
+        for block, mean in blocks:
+            if not narrow:
+                add_lower_products(self.gram, block)
+            if narrow or keep_features:
+                self.kept.append(block.to(torch.float64, copy=True))
+            self.means.append(mean.double())
+            self.row_sums.append(block.sum(1).double())
+            # A large common offset would swamp this product, so the block's level is put back later, in float64.
+            self.products += block @ (self.means[-1] - self.means[-1].mean()).to(block.dtype)
+
+    def extend(self, other: "_BlockSums") -> None:
+        """Take in the blocks that follow."""
+        self.gram += other.gram
+        self.products += other.products
+        self.kept += other.kept
+        self.means += other.means
+        self.row_sums += other.row_sums
 
 
 class LazyLayers(Mapping[str, Layer]):

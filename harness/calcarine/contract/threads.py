@@ -64,9 +64,10 @@ def side_by_side(n_threads: int) -> Iterator[Callable[..., Iterator]]:
     # glibc hands freed memory back to the kernel, which must then clear it for the next task, unless it has seen a
     # block this large come and go (M_MMAP_THRESHOLD in mallopt(3)).
     torch.empty(MALLOC_REUSE_BYTES, dtype=torch.uint8, device="cpu")
-    pool = ThreadPoolExecutor(n_threads)
+    pool, blas = ThreadPoolExecutor(n_threads), openblas()
+    blas_threads = min([share, *(library.num_threads for library in blas.lib_controllers)])
     try:
-        with using_cores(share), openblas().limit(limits=share):
+        with using_cores(share), blas.limit(limits=blas_threads):
             yield lambda function, items: pool.map(partial(call, function), items)
     finally:
         pool.shutdown(cancel_futures=True)

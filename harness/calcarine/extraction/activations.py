@@ -17,7 +17,7 @@ from calcarine.contract.layer import BLOCK_COLUMNS, Layer
 from calcarine.disk import writing
 from calcarine.errors import ModelError
 from calcarine.extraction.layouts import LayerShape
-from calcarine.extraction.readers import Reader
+from calcarine.extraction.readers import Reader, Sink
 from calcarine.extraction.stages import Stage
 
 SPILL_READ_BYTES = 2**25
@@ -169,15 +169,15 @@ def _empty(n_images: int, width: int, dtype: torch.dtype, device: torch.device) 
     return torch.from_numpy(np.empty((n_images, width), f"i{dtype.itemsize}")).view(dtype)
 
 
-def staged_width(reader: Reader, stages: Sequence[Stage]) -> int:
-    """The number of features in the widest stage."""
-    return max(sum(reader.layers[name].width for name in stage.layers) for stage in stages)
+def widest_stage(reader: Reader, stages: Sequence[Stage]) -> tuple[int, torch.dtype]:
+    """Return the most features in any stage, and the one type that they are all stored in."""
+    width = max(sum(reader.layers[name].width for name in stage.layers) for stage in stages)
+    return width, reader.layers[stages[0].layers[0]].stored_dtype
 
 
 def shared_storage(reader: Reader, stages: Sequence[Stage], device: torch.device) -> dict[str, Tensor]:
     """Return (image, feature) storage for each layer, where each stage's layers lie over those of the one before."""
-    dtype = reader.layers[stages[0].layers[0]].stored_dtype
-    memory = _empty(reader.n_images, staged_width(reader, stages), dtype, device)
+    memory = _empty(reader.n_images, *widest_stage(reader, stages), device)
     storage: dict[str, Tensor] = {}
     for stage in stages:
         widths = [reader.layers[name].width for name in stage.layers]
@@ -192,10 +192,15 @@ def _squares_fit_float32(block: Tensor) -> bool:
     return largest == 0 or 1e-12 < largest < 1e15
 
 
+def sink_into(layers: Mapping[str, Activations]) -> Sink:
+    """Make the sink that stores each batch in the activations of its layer."""
+    return lambda name, start, tensors: layers[name].add(start, tensors)
+
+
 def fill(layers: Mapping[str, Activations], reader: Reader, compute: Compute, label: str) -> None:
     """Run the reader once, into the activations of each of these layers."""
     with compute.task(label, reader.n_images) as advance:
-        reader.stream(list(layers), lambda name, start, tensors: layers[name].add(start, tensors), advance)
+        reader.stream(list(layers), sink_into(layers), advance)
 
 
 def raw_features(reader: Reader, compute: Compute) -> dict[str, np.ndarray]:

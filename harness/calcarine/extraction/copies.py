@@ -14,6 +14,7 @@ from calcarine.linalg import USE_ONEDNN
 
 # Only code that is known to keep no state, and to hold no reference to itself, is safe to run as a copy.
 COPIED_LIBRARIES = {"open_clip", "timm", "torch", "torchvision", "transformers"}
+PACKED_TOLERANCE = 2e-5
 
 
 def can_copy(network: nn.Module) -> bool:
@@ -63,16 +64,31 @@ def pack_convolutions(copied: nn.Module) -> None:
         if type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str):
             module.__class__ = _PackedConv2d
             module.register_buffer("packed_weight", None)
+            vars(module)["agrees"] = {}
 
 
 class _PackedConv2d(nn.Conv2d):
-    """Packs its weights at the first call. As a buffer, they are shared with the copies that are made after that."""
+    """Packs its weights at the first call. As a buffer, they are shared with the copies that are made after that.
+
+    The packed kernel is wrong for some shapes, such as one filter as large as the image. So the first input of each
+    shape goes through the plain kernel too.
+    """
 
     packed_weight: Tensor | None
+    agrees: dict[torch.Size, bool]
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim != 4 or not input.dtype == self.weight.dtype == torch.float32:
-            return super().forward(input)
+        if self.agrees.get(input.shape):
+            return self._packed(input)
+        plain = super().forward(input)
+        if input.shape not in self.agrees and input.ndim == 4 and input.dtype == torch.float32:
+            packed = self._packed(input)
+            self.agrees[input.shape] = bool((packed - plain).abs().max() <= PACKED_TOLERANCE * plain.abs().max())
+            # The same image must give the same output in every batch.
+            return packed if self.agrees[input.shape] else plain
+        return plain
+
+    def _packed(self, input: Tensor) -> Tensor:
         geometry = self.padding, self.stride, self.dilation, self.groups
         if self.packed_weight is None:
             self.packed_weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, input.shape)

@@ -10,15 +10,14 @@ from itertools import groupby
 from pathlib import Path
 
 from rich.filesize import decimal
-from torch import Tensor
 
 from calcarine.contract.compute import Compute, full_precision
 from calcarine.contract.layer import Layer
 from calcarine.contract.threads import MAX_THREADS, side_by_side, thread_count
 from calcarine.errors import CalcarineError, ModelError
-from calcarine.extraction.activations import Activations, Part, fill, shared_storage, staged_width
+from calcarine.extraction.activations import Activations, Part, fill, shared_storage, sink_into, widest_stage
 from calcarine.extraction.cache import cache_folder, find_tensors, load_tensors, locked, save_tensors
-from calcarine.extraction.readers import Reader
+from calcarine.extraction.readers import NetworkReader, Reader
 from calcarine.extraction.references import KeptActivations, Projection, References, keep, make_room, project
 from calcarine.extraction.stages import Stage
 from calcarine.io import digest
@@ -163,10 +162,11 @@ def plan_extraction(request: Request, compute: Compute) -> ExtractionPlan:
     disk = int(free * DISK_SHARE) - stored
 
     # A projection needs the stimuli's activations beside the reference images'.
-    if sum(sizes.values()) >= MIN_STAGED_BYTES and not any(item.projection for item in missing):
+    is_plain = not any(item.projection for item in missing)
+    if isinstance(reader, NetworkReader) and is_plain and sum(sizes.values()) >= MIN_STAGED_BYTES:
         stages = reader.stages(list(sizes))
-        size = n * staged_width(reader, stages) * reader.layers[stages[0].layers[0]].stored_dtype.itemsize
-        if len(stages) > 1 and size <= memory:
+        width, dtype = widest_stage(reader, stages)
+        if len(stages) > 1 and (size := n * width * dtype.itemsize) <= memory:
             in_memory = [dict.fromkeys(sizes, False)]
             return ExtractionPlan(cached, missing, in_memory, working + size, stored, layer_bytes, n_threads, stages)
 
@@ -231,18 +231,15 @@ class _Pass(ExitStack):
     def run_in_stages(self, items: Sequence[CacheItem], stages: Sequence[Stage]) -> dict[str, Path]:
         """Likewise, for items with no projection. A stage's layers are reduced before the next one overwrites them."""
         reader, device, layers = self.request.reader, self.compute.solver, self.stimuli
+        assert isinstance(reader, NetworkReader)
         for name, storage in shared_storage(reader, stages, device).items():
             activations = Activations(reader, name, device, ordered=self._is_ordered(name), within=storage)
             layers[name] = self.enter_context(closing(activations))
 
-        def sink(name: str, start: int, tensors: list[Tensor]) -> None:
-            layers[name].add(start, tensors)
-
         paths: dict[str, Path] = {}
+        sink, label = sink_into(layers), f"{self.label}: images, in {len(stages)} stages"
         with (
-            self.compute.task(
-                f"{self.label}: images, in {len(stages)} stages", len(stages) * reader.n_images
-            ) as advance,
+            self.compute.task(label, len(stages) * reader.n_images) as advance,
             closing(reader.stream_stages(stages, sink, lambda name, rows: layers[name].read(rows), advance)) as run,
         ):
             for stage in run:

@@ -36,9 +36,9 @@ from calcarine.linalg import QuickLinears
 Sink = Callable[[str, int, list[Tensor]], None]
 Source = Callable[[str, slice], Tensor]  # gives back what the sink received of a layer, for some rows
 Advance = Callable[[int], None]
-# Values in one batch of inputs. On a CPU, four 224-pixel images keep the activations near the cache.
+# Values in one batch of inputs. On a CPU, eight 224-pixel images keep the activations near the cache.
 # On Apple's GPUs, operations fail or go wrong on tensors of several gigabytes.
-BATCH_VALUES = {"cpu": 4 * 3 * 224**2, "cuda": 128 * 3 * 224**2, "mps": 32 * 3 * 224**2}
+BATCH_VALUES = {"cpu": 8 * 3 * 224**2, "cuda": 128 * 3 * 224**2, "mps": 32 * 3 * 224**2}
 RESUMED_BATCH_FEATURES = 820_000  # of a later stage's widest layer. Deeper layers are narrower, and take more images
 MAX_BATCH_IMAGES = 128
 BATCHES_PREPARED_AT_ONCE = 4
@@ -61,18 +61,6 @@ class Reader(Protocol):
 
     def stream(self, names: Sequence[str], sink: Sink, advance: Advance) -> None:
         """Pass over the images once, and hand each batch of each named layer to `sink`."""
-
-    def stages(self, names: Sequence[str]) -> list[Stage]:
-        """Divide the layers into stages, each of which needs only the last layer of the one before."""
-        return [Stage(list(names))]
-
-    def stream_stages(
-        self, stages: Sequence[Stage], sink: Sink, source: Source, advance: Advance
-    ) -> Generator[Stage, None, None]:
-        """Like `stream`, but yield each of its `stages` once all the images have been through it."""
-        for stage in stages:
-            self.stream(stage.layers, sink, advance)
-            yield stage
 
 
 class NetworkReader(Reader):
@@ -106,10 +94,11 @@ class NetworkReader(Reader):
             self._stream_images(self._fastest_modules(names), names, sink, advance)
 
     def stages(self, names: Sequence[str]) -> list[Stage]:
+        """Divide the layers into stages, each of which needs only the last layer of the one before."""
         network, dtypes = self.network, {self.layers[name].stored_dtype for name in names}
         # Code of the user's may keep state, which a pass that skips some modules would upset.
         if network.compute.device.type != "cpu" or len(dtypes) > 1 or not can_copy(network.module):
-            return super().stages(names)
+            return [Stage(list(names))]
         if tuple(names) not in self._stages:
             widths = {name: self.layers[name].width for name in names}
             with network.eval_mode(self.trace.channels_last), full_precision(network.compute.device), self._precision():
@@ -119,14 +108,14 @@ class NetworkReader(Reader):
     def stream_stages(
         self, stages: Sequence[Stage], sink: Sink, source: Source, advance: Advance
     ) -> Generator[Stage, None, None]:
+        """Like `stream`, but yield each of the `stages` once all the images have been through it."""
         names = [name for stage in stages for name in stage.layers]
 
         def resume(stage: Stage, module: nn.Module, rows: slice) -> None:
             assert stage.start
             activations = source(stage.start.layer, rows)
-            with stage.start.resuming(
-                module, activations.expand(max(2, len(activations)), *activations.shape[1:])
-            ) as batch:
+            padded = torch.cat([activations] * 2) if len(activations) == 1 else activations  # as in `_batch`
+            with stage.start.resuming(module, padded) as batch:
                 self._run(module, batch, rows, stage.layers, sink)
 
         with self.network.eval_mode(self.trace.channels_last), full_precision(self.network.compute.device):
@@ -185,7 +174,11 @@ class NetworkReader(Reader):
         compute, widest = self.network.compute, max(self.layers[name].width for name in names)
         by_input = BATCH_VALUES[compute.device.type] // math.prod(self.trace.input_shape)
         by_memory = compute.spare_bytes() // (n_threads * BYTES_PER_BATCH_FEATURE * widest)
-        return max(2, min(RESUMED_BATCH_FEATURES // widest if resumed else by_input, by_memory, MAX_BATCH_IMAGES))
+        if resumed:  # a step that is not recorded may be far wider than those that are
+            by_input = min(RESUMED_BATCH_FEATURES // widest, 2 * by_input)
+        elif n_threads > 1:  # each thread's first maps are then small enough for the allocator to reuse
+            by_input //= 2
+        return max(2, min(by_input, by_memory, MAX_BATCH_IMAGES))
 
     def _prepared_chunks(self, size: int) -> Iterator[list[Tensor]]:
         """Prepare `size` images at a time, on every core. On a GPU, the next ones are prepared while it runs these."""

@@ -7,6 +7,7 @@ To resume, the network's own `forward` is called, with the modules that have alr
 give NaN, so a connection that bypasses the place of resuming cannot go unnoticed.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from calcarine.extraction.network import Network
 
 # A stage may be this much wider than the widest layer, so that a vector of pooled features needs no stage of its own.
 WIDTH_ALLOWANCE = 1.1
+logger = logging.getLogger("calcarine")
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Checkpoint:
         with ExitStack() as restore:
             for path, value in (outputs | {self.layer: output.copy_(activations)}).items():
                 attributes = vars(module.get_submodule(path))
+                restore.callback(attributes.pop, "forward", None)
                 attributes["forward"] = partial(_return, value)
-                restore.callback(attributes.pop, "forward")
             yield _placeholder(self.batch, count)
 
 
@@ -66,10 +68,10 @@ def find_stages(network: Network, batch: Tensor, widths: Mapping[str, int], stor
     There is a single stage unless the stages give, bit for bit, what a whole pass gives.
     """
     try:
-        # With fewer images here, an axis that is as long as the batch only by chance does not pass for it below.
+        whole = _outputs(network, batch, list(widths))
+        # Another batch comes between, so that neither state left by this one nor a chance match of sizes goes unseen.
         with _checkpoints(network.module, batch[1:], widths) as checkpoints:
             _outputs(network, batch[1:], list(widths))
-        whole = _outputs(network, batch, list(widths))
         stages, limit = [Stage([])], WIDTH_ALLOWANCE * max(widths.values())
         for name in whole:
             layers = stages[-1].layers
@@ -80,7 +82,7 @@ def find_stages(network: Network, batch: Tensor, widths: Mapping[str, int], stor
         if all(_reproduces(network, stage, whole) for stage in stages[1:]):
             return stages
     except Exception:  # a network's own code may do what a placeholder cannot bear, such as write to it
-        pass
+        logger.debug("The network cannot run in stages", exc_info=True)
     return [Stage(list(widths))]
 
 
@@ -116,7 +118,9 @@ def _checkpoints(network: nn.Module, batch: Tensor, names: Container[str]) -> It
 
     def leave(path: str, module: nn.Module, args: Any, output: Any) -> None:
         finished.pop()
-        is_plain = type(output) is Tensor and output.is_floating_point() and output.shape[:1] == batch.shape[:1]
+        is_plain = (
+            type(output) is Tensor and output.is_floating_point() and output.ndim > 1 and len(output) == len(batch)
+        )
         finished[-1][path] = torch.empty_like(output, device="meta") if is_plain else None
         if path in names:
             before[path] = {other: like for outputs in finished for other, like in outputs.items()}
