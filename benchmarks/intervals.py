@@ -99,10 +99,10 @@ def simulate(design, seed):
     ]
 
 
-def trial(design, metric, seed):
+def trial(design, metric, seed, with_worse):
     """The first model's score and interval, and whether it is called different from each of the others."""
     recording, models = simulate(design, seed)
-    models = models if seed < POWER_DATASETS else models[:2]
+    models = models if with_worse else models[:2]
     target = LoadedDataset(recording)
     reduced = [{name: Layer.from_array(features, name) for name, features in model.items()} for model in models]
     results = [evaluate(metric, layers, target) for layers in reduced]
@@ -112,10 +112,11 @@ def trial(design, metric, seed):
     return [*values, abs(equal.mean) > equal.margin(), worse[0].mean > worse[0].margin() if worse else np.nan]
 
 
-def rates(design, metric_name, count):
+def rates(design, metric_name, count, first_seed=0):
     """The truth, and the shares of intervals that hold it, of false differences, and of true ones found."""
     metric = LoadedMetric.of(metric_name).metric
-    score, low, high, false, found = np.array([trial(design, metric, seed) for seed in range(count)]).T
+    trials = [trial(design, metric, first_seed + index, index < POWER_DATASETS) for index in range(count)]
+    score, low, high, false, found = np.array(trials).T
     truth = score.mean()
     return truth, np.mean((low <= truth) & (truth <= high)), false.mean(), np.nanmean(found)
 
@@ -123,6 +124,7 @@ def rates(design, metric_name, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--datasets", type=int, help="in place of each design's own number")
+    parser.add_argument("--first-seed", type=int, default=0, help="to repeat a design on other datasets")
     parser.add_argument("--metrics", nargs="+", default=["pls", "ridge", "rsa"])
     parser.add_argument("--designs", nargs="+", default=list(DESIGNS), choices=DESIGNS)
     parser.add_argument("--jobs", type=int, default=torch.get_num_threads())
@@ -134,7 +136,9 @@ def main():
     )
     print("|---" * 7 + "|")
     with ProcessPoolExecutor(options.jobs, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        work = [pool.submit(rates, DESIGNS[design], metric, counts[design]) for design, metric in cases]
+        work = [
+            pool.submit(rates, DESIGNS[design], metric, counts[design], options.first_seed) for design, metric in cases
+        ]
         for (design, metric), job in zip(cases, work, strict=True):
             truth, *shares = job.result()
             percents = " | ".join(f"{share:.1%}" for share in shares)
