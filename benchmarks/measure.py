@@ -12,11 +12,16 @@ import time
 
 import xarray as xr
 
+from calcarine.cli import shorten_spin_waits
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         # xarray puts off its imports, Dask's among them, until the first file is written.
         xr.Dataset({"x": ("x", [1.0])}).to_netcdf(f"{folder}/imports.nc")
     side, *arguments = sys.argv[1].split()
+    if arguments[-1:] == ["--as-command"]:  # with the threads set as `calcarine run` sets them
+        shorten_spin_waits()
+        arguments.pop()
     work = pkgutil.resolve_name(side)(*arguments)
     start = time.perf_counter()
     answers = work()

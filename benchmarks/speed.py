@@ -37,6 +37,7 @@ def default_job(model, work="ridge", *others):
     return Case(tuple(f"default_job:{side}" for side in sides), rounds=3, tolerance=1e-6)
 
 
+IDLE_AND_BUSY = ("default_job:idle", "default_job:beside_a_busy_core")
 CASES = {
     "resnet18": default_job("resnet18", "ridge", "in_bfloat16 resnet18 ridge"),
     "mobilenet": default_job("mobilenetv3-small"),
@@ -44,7 +45,8 @@ CASES = {
     "references": default_job("resnet18", "references"),
     "resnet50-core": default_job("resnet50", "core"),
     "vit-core": default_job("vit-small", "core"),
-    "busy": Case(("default_job:idle", "default_job:beside_a_busy_core"), rounds=3, tolerance=1e-6),
+    "busy": Case(tuple(f"{side} --as-command" for side in IDLE_AND_BUSY), rounds=3, tolerance=1e-6),
+    "busy-python": Case(IDLE_AND_BUSY, rounds=3, tolerance=1e-6),
     "bfloat16-resnet18": Case(("default_job:in_bfloat16 resnet18 core",)),
     "bfloat16-vit": Case(("default_job:in_bfloat16 vit-small core",)),
     "brainscore-default": Case(("default_job:job resnet18 ridge", "peer_brainscore:default_job")),

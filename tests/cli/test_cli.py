@@ -58,6 +58,16 @@ def test_light_commands_import_no_torch(cli, arguments):
     assert "calcarine.cli" in imports and "torch" not in imports
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"), [({}, "2000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)]
+)
+def test_the_command_shortens_spin_waits_unless_the_user_has_chosen(cli, monkeypatch, given, expected):
+    others = {name: value for name, value in os.environ.items() if name not in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")}
+    monkeypatch.setattr(os, "environ", others | given)
+    cli("--help")
+    assert os.environ.get("GOMP_SPINCOUNT") == expected
+
+
 def test_the_version_is_printed(cli):
     assert cli("--version") == (0, f"calcarine {version('calcarine')}\n")
 

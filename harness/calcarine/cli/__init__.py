@@ -1,5 +1,6 @@
 """The `calcarine` command. Each command imports what is heavy only when it runs."""
 
+import os
 import sys
 from importlib.metadata import entry_points, version
 from typing import Annotated
@@ -51,8 +52,18 @@ def _options(
     pass
 
 
+def shorten_spin_waits() -> None:
+    """Make torch's idle threads soon sleep, or beside a busy program they would keep a working one from its core.
+
+    It takes effect only before torch is imported, and only with GNU OpenMP, which torch uses on Linux.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+
 def main() -> None:
     """Run the command line, with the commands that plugins add. A wrong call exits with 2, another error with 1."""
+    shorten_spin_waits()
     escape_diagnostics()
     for point in entry_points(group="calcarine.commands"):
         try:

@@ -70,22 +70,23 @@ def pack_convolutions(copied: nn.Module) -> None:
 class _PackedConv2d(nn.Conv2d):
     """Packs its weights at the first call. As a buffer, they are shared with the copies that are made after that.
 
-    The packed kernel is wrong for some shapes, such as one filter as large as the image. So the first input of each
-    shape goes through the plain kernel too.
+    The packed kernel is wrong for some shapes, such as one filter as large as the image. So the first maps of each
+    shape go through the plain kernel too.
     """
 
     packed_weight: Tensor | None
     agrees: dict[torch.Size, bool]
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.agrees.get(input.shape):
+        shape = input.shape[1:]
+        if self.agrees.get(shape):
             return self._packed(input)
         plain = super().forward(input)
-        if input.shape not in self.agrees and input.ndim == 4 and input.dtype == torch.float32:
+        if shape not in self.agrees and input.ndim == 4 and input.dtype == torch.float32:
             packed = self._packed(input)
-            self.agrees[input.shape] = bool((packed - plain).abs().max() <= PACKED_TOLERANCE * plain.abs().max())
+            self.agrees[shape] = bool((packed - plain).abs().max() <= PACKED_TOLERANCE * plain.abs().max())
             # The same image must give the same output in every batch.
-            return packed if self.agrees[input.shape] else plain
+            return packed if self.agrees[shape] else plain
         return plain
 
     def _packed(self, input: Tensor) -> Tensor:
