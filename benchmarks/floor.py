@@ -8,6 +8,7 @@ no copy, activation function or interval. Decoding and eigendecompositions are n
 
 import argparse
 import os
+import sys
 import tempfile
 import time
 import timeit
@@ -25,7 +26,7 @@ from calcarine.extraction.extract import _Pass
 from calcarine.linalg import eigh, openblas, row_products
 from calcarine.running import job
 from calcarine_plugins.metrics.ridge import RELATIVE_PENALTIES
-from speed import mirror
+from speed import mirror, run_side
 
 FORWARD, GRAM, RIDGE, OTHERS, REST = "forward pass", "Gram matrices", "ridge", "other metrics", "the rest"
 PLS_FITS, PLS_COMPONENTS = 20, 25  # ten folds, and an inner one for each
@@ -42,10 +43,10 @@ def flop_rates():
     maps, kernels = (
         torch.randn(shape).to(memory_format=torch.channels_last) for shape in ((32, 256, 14, 14), (256, 256, 3, 3))
     )
-    matrix = torch.randn(1500, 1500, dtype=torch.float64)
+    left, right = torch.randn(2, 1500, 1500, dtype=torch.float64)  # a matrix times itself takes half the work
     return {
         torch.float32: 2 * 32 * 14**2 * kernels.numel() / best_time(lambda: torch.conv2d(maps, kernels, padding=1)),
-        torch.float64: 2 * 1500**3 / best_time(lambda: row_products(matrix, matrix)),
+        torch.float64: 2 * 1500**3 / best_time(lambda: row_products(left, right)),
     }
 
 
@@ -131,12 +132,14 @@ def main():
         os.environ |= {"CALCARINE_MIRROR": mirror(), "CALCARINE_HOME": home}
         seconds, cells = profile(options.model, options.work)
         floor, rates = floors(cells)
+    bare = run_side(f"default_job:bare {options.model} {options.work}", sys.executable)["seconds"]
     cores = torch.get_num_threads()
     print("One core: " + ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in rates.items()))
     print("\n| step | seconds | floor |\n|---|---|---|")
     for step in (FORWARD, GRAM, RIDGE, OTHERS, REST):
         print(f"| {step} | {seconds[step]:.1f} | {floor[step] / cores:.1f} |")
     print(f"| all | {seconds.total():.1f} | {floor.total() / cores:.1f} |")
+    print(f"| in bare passes of {bare:.1f} s | {seconds.total() / bare:.2f} | {floor.total() / cores / bare:.2f} |")
 
 
 if __name__ == "__main__":

@@ -78,6 +78,10 @@ def mirror():
     return os.environ.get("CALCARINE_MIRROR") or str(downloads_folder())
 
 
+def largest(gaps):
+    return f"{np.max(gaps):.0e}" if gaps else ""
+
+
 def report(name, case, rounds, brainscore_python):
     runs = {side: [] for side in case.sides}
     for _ in range(rounds or case.rounds):  # interleaved, so that a drift in the machine's speed touches all sides
@@ -89,17 +93,17 @@ def report(name, case, rounds, brainscore_python):
     agreed = True
     for side, own in runs.items():
         gaps = [
-            np.abs(np.subtract(run["answers"][key], ours["answers"][key])).max()
+            (np.abs(np.subtract(run["answers"][key], ours["answers"][key])).max(), "ci_low" in key)
             for run in (own if side != case.sides[0] else [])
             for ours in runs[case.sides[0]]
             for key in run["answers"].keys() & ours["answers"].keys()
         ]
-        gap = np.max(gaps, initial=0)
-        agreed &= gap <= case.tolerance and bool(gaps or "default_job:bare" not in side)
+        agreed &= all(gap <= case.tolerance for gap, _ in gaps) and bool(gaps or "default_job:bare" not in side)
+        in_scores, in_intervals = (largest([gap for gap, is_end in gaps if is_end == ends]) for ends in (False, True))
         times = ", ".join(f"{run['seconds']:.1f}" for run in own)
         print(
             f"| {name} | {side.partition(':')[2]} | {seconds[side]:.2f} | {seconds[side] / unit:.2f} "
-            f"| {max(run['peak_bytes'] for run in own) / 1e9:.2f} | {f'{gap:.0e}' if gaps else ''} "
+            f"| {max(run['peak_bytes'] for run in own) / 1e9:.2f} | {in_scores} | {in_intervals} "
             f"| {times} | {own[0].get('note', '')} |",
             flush=True,
         )
@@ -117,7 +121,8 @@ def main():
     if unknown := set(names) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
     print(f"{platform.platform()}, {os.cpu_count()} cores\n")
-    print("| case | side | seconds | ratio | peak GB | answers differ by | rounds | note |\n" + "|---" * 8 + "|")
+    print("| case | side | seconds | ratio | peak GB | answers differ by | intervals by | rounds | note |")
+    print("|---" * 9 + "|")
     python = options.brainscore_python or sys.executable
     disagreeing = [name for name in names if not report(name, CASES[name], options.rounds, python)]
     sys.exit(f"The answers disagree in: {', '.join(disagreeing)}" if disagreeing else 0)
