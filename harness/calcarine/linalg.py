@@ -107,7 +107,9 @@ def openblas() -> ThreadpoolController:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Tell whether oneDNN has bfloat16 kernels for this processor."""
+    """Tell whether this processor multiplies in bfloat16."""
+    if USE_ONEDNN:  # it also has kernels for any processor with AVX-512, which only imitate the type
+        return torch.cpu._is_avx512_bf16_supported()
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 

@@ -1,5 +1,6 @@
 """`precision: bfloat16` is declared, keyed and shown."""
 
+import platform
 from pathlib import Path
 
 import numpy as np
@@ -96,3 +97,9 @@ def test_other_precisions_and_weights_of_other_types_are_refused(recording):
     Path("registry.yaml").write_text("models: {mine: {use: pixels, precision: float16}}")
     with pytest.raises(calcarine.UsageError, match="bfloat16"):
         calcarine.load_model("mine")
+
+
+@pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="reads Linux's x86 flags")
+def test_a_processor_that_lacks_the_instructions_gets_a_warning(caplog):
+    calcarine.load_model(model("bfloat16"), device="cpu")
+    assert ("float32 would be quicker" in caplog.text) == ("avx512_bf16" not in Path("/proc/cpuinfo").read_text())

@@ -15,7 +15,6 @@ from calcarine.contract.threads import using_cores
 from calcarine.extraction.extract import Request, extracted, plan_extraction
 from calcarine.extraction.network import Network
 from calcarine.extraction.readers import NetworkReader
-from calcarine.linalg import cpu_has_bfloat16
 from support import random_images, to_tensor
 
 N_IMAGES = 65  # enough for copies of the network, and one over a whole number of batches
@@ -165,7 +164,6 @@ def test_a_later_stage_takes_few_images_at_once_however_narrow_its_layers(monkey
     assert plan_extraction(request, COMPUTE).stages and grams(request) and max(sizes) == 16
 
 
-@pytest.mark.skipif(not cpu_has_bfloat16(), reason="the processor has no bfloat16")
 @pytest.mark.parametrize(("name", "is_staged"), [("residual", True), ("transformer", False)])
 def test_in_bfloat16_a_pass_resumes_only_from_what_was_stored_without_rounding(name, is_staged, monkeypatch, tmp_path):
     make, layers = NETWORKS[name]
