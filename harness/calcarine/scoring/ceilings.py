@@ -32,6 +32,7 @@ BASELINE_P_VALUE = 0.001
 # With fewer, baselines fitted fold by fold would take most of the noise with them.
 MIN_REPEATED_PER_FOLD = 3
 N_QUANTILES = 200
+RHOS = np.linspace(0, 1, 101)  # the true correlations for which expected values are tabulated
 DRAWS_AT_ONCE = 32
 _Scored = tuple[SubjectUnits, list[Split], bool]  # a subject, its splits, and whether its responses are heavy-tailed
 TOO_FEW_REPEATS = Ceiling(note="No ceiling: too few stimuli were repeated.")
@@ -159,11 +160,10 @@ def _fold_ceiling(
     del summary
 
     # The `raw` that normal data would give for it.
-    grid = np.linspace(0, 1, 101)
-    mean_r, median_r, expected_rho = _normal_expectations(grid, units.fold_sizes, units.fold_dof)
+    mean_r, median_r, expected_rho = _normal_expectations(units.fold_sizes, units.fold_dof)
 
     def interpolate(table: np.ndarray, share: Tensor) -> Tensor:
-        return share.new_tensor(np.interp(share.clamp(0, 1).sqrt().cpu().numpy(), grid, table))
+        return share.new_tensor(np.interp(share.clamp(0, 1).sqrt().cpu().numpy(), RHOS, table))
 
     best_raw, best_by_unit = interpolate(median_r, reliability), interpolate(mean_r, units.reliability)
     if units.n_repeated.sum() >= MIN_REPEATED_SHARE * units.fold_sizes.sum():
@@ -171,7 +171,7 @@ def _fold_ceiling(
         if not heavy_tailed:  # the departures are small and skewed, so take their mean, and make no draws
             departure = departures.nanmean(0).nanmean()
             # It is a variance among k folds, which chance moves by sqrt(2 / k) of itself. Shrink it by that error.
-            error = interpolate(expected_rho - grid, reliability[:1]) * (2 / len(folds)) ** 0.5
+            error = interpolate(expected_rho - RHOS, reliability[:1]) * (2 / len(folds)) ** 0.5
             departure = (departure * (1 - (error / departure).square()).clamp(min=0)).nan_to_num()
             best_raw, best_by_unit = best_raw + departure, best_by_unit + departure
         else:
@@ -335,8 +335,14 @@ def _rho(total: Tensor, noise: Tensor) -> Tensor:
     return (1 - noise / total).clamp(min=0).sqrt()
 
 
-def _normal_expectations(rho: np.ndarray, fold_sizes: Tensor, fold_dof: Tensor) -> tuple[np.ndarray, ...]:
-    """For normal data: the mean and the median of a unit's `raw`, and the mean of the folds' own rho.
+@lru_cache(maxsize=256)
+def _cumulants(fold_size: float) -> np.ndarray:
+    """They are simulated, and folds, subjects and metrics mostly share a few sizes."""
+    return stats.correlation_cumulants(RHOS, fold_size)
+
+
+def _normal_expectations(fold_sizes: Tensor, fold_dof: Tensor) -> tuple[np.ndarray, ...]:
+    """For normal data at each of `RHOS`: the mean and median of a unit's `raw`, and the mean of the folds' own rho.
 
     In a fold of n stimuli, (1 - rho^2) T / N has an F distribution on n - 1 and the noise's degrees of freedom.
     """
@@ -345,19 +351,19 @@ def _normal_expectations(rho: np.ndarray, fold_sizes: Tensor, fold_dof: Tensor) 
         if not (sizes >= 3).any():
             continue
         size = float(sizes[sizes >= 3].median())
-        correlations.append(stats.expected_correlation(rho, size))
-        cumulants.append(stats.correlation_cumulants(rho, size))
+        correlations.append(stats.expected_correlation(RHOS, size))
+        cumulants.append(_cumulants(size))
         if np.isfinite(dof := float(dofs.nanmedian())):
             ratios = special.fdtri(size - 1, dof * (1 - 1 / size), (np.arange(N_QUANTILES) + 0.5) / N_QUANTILES)
-            rhos.append(_rho(torch.as_tensor(ratios), torch.as_tensor(1 - rho**2)[:, None]).mean(1).numpy())
-    missing = [np.full_like(rho, np.nan)]
+            rhos.append(_rho(torch.as_tensor(ratios), torch.as_tensor(1 - RHOS**2)[:, None]).mean(1).numpy())
+    missing = [np.full_like(RHOS, np.nan)]
     # The rho that is looked up comes from the same k folds, which scatter about it by (k - 1) / k of their variance.
-    bias = (np.mean(rhos or missing, axis=0) - rho) * (1 - 1 / max(len(rhos), 1))
+    bias = (np.mean(rhos or missing, axis=0) - RHOS) * (1 - 1 / max(len(rhos), 1))
     # r is skewed, and `raw` is a median over units. This is the Cornish-Fisher gap between a median and a mean.
     second, third = np.sum(cumulants, axis=0) if cumulants else missing * 2
     gap = -third / (6 * max(len(cumulants), 1) * np.maximum(second, 1e-12))
     mean = np.mean(correlations or missing, axis=0)
-    return mean, mean + gap, rho + bias
+    return mean, mean + gap, RHOS + bias
 
 
 def _without_run_effects(trials: Tensor, folds: list[slice], pooled: _Pooled) -> tuple[Tensor, Tensor, bool]:
