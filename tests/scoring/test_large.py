@@ -1,5 +1,8 @@
 """Subjects with their own images, and responses that stay on disk, give the scores of a plain array."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,7 @@ import calcarine
 from calcarine import Recording
 from calcarine.data.tiles import TiledResponses
 from calcarine_plugins.metrics import rdm_comparisons
+from calcarine_plugins.metrics.ridge import Ridge
 from support import DIMS, linear_problem, random_images, small_net, to_tensor
 
 N_SHARED, N_OWN = 24, 36
@@ -180,3 +184,17 @@ def test_rdms_of_subjects_who_disagree_on_the_split_are_scored_on_their_own_test
     result = calcarine.score(x, Recording.from_subjects(parts), "rsa")
     alone = [calcarine.score(x, part, "rsa")["raw"] for part in parts.values()]
     np.testing.assert_allclose(result["subject_raw"], alone, atol=1e-6)
+
+
+def test_what_ridge_keeps_between_blocks_of_units_goes_with_its_fold():
+    random = np.random.RandomState(0)
+    layer, rows, kept = calcarine.Layer.from_array(random.randn(40, 3), "narrow"), np.arange(40), {}
+    fold = calcarine.Fold(calcarine.Split(rows[:30], rows[30:]), rows, torch.as_tensor(random.randn(40, 2)), kept)
+    gc.disable()  # it does not know how large a tensor is, so a cycle could hold gigabytes for long
+    try:
+        list(Ridge().fit(layer, [fold]))
+        (smoother,) = map(weakref.ref, kept.values())
+        del fold, kept
+        assert smoother() is None
+    finally:
+        gc.enable()

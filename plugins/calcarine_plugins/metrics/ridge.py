@@ -5,6 +5,7 @@ which holds one eigendecomposition, gives them for any penalty without refitting
 """
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -94,6 +95,11 @@ def _mean_eigenvalue(layer: Layer) -> float:
 class FoldSmoother:
     """Ridge on one fold, from a decomposition of its training stimuli: features by features if the layer is narrow."""
 
+    # These come from `take`.
+    folds: list[Fold]
+    responses: Tensor
+    projected: Tensor
+
     def __init__(self, layer: Layer, fold: Fold, dtype: torch.dtype) -> None:
         self.layer, self.train = layer, fold.train
         if layer.narrow:
@@ -116,11 +122,14 @@ class FoldSmoother:
         self.squares, self.groups = self.vectors.square(), _GroupBlocks(fold, self.vectors, np.arange(len(fold.train)))
 
     def take(self, fold: Fold) -> Self:
-        """Take the responses to smooth, from a fold with the same training stimuli."""
-        self.folds, responses = [fold], fold.centred()
-        narrow, self.responses = self.layer.narrow, responses.to(self.vectors.dtype)
-        self.projected = self.whitening @ (self.features.T @ responses) if narrow else self.axes.T @ responses
-        return self
+        """Return a copy that smooths the responses of a fold with the same training stimuli.
+
+        The fold may remember this smoother. If each held the other, both would wait for the garbage collector.
+        """
+        taken, responses, narrow = copy(self), fold.centred(), self.layer.narrow
+        taken.folds, taken.responses = [fold], responses.to(self.vectors.dtype)
+        taken.projected = self.whitening @ (self.features.T @ responses) if narrow else self.axes.T @ responses
+        return taken
 
     def left_out_residuals(self, penalties: Tensor) -> Iterator[Tensor]:
         """Yield each fold's (penalty, training stimulus, unit) residuals, each of a fit without that one's group."""
