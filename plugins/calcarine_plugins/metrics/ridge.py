@@ -62,7 +62,7 @@ class Ridge(LinearMetric):
             by_batch = [[left.square_().sum(1) for left in smoother.left_out_residuals(batch)] for batch in batches]
             for fold, *errors in zip(smoother.folds, *by_batch, strict=True):
                 least, best = torch.cat(errors).double().nan_to_num(torch.inf).min(0)
-                total = fold.centred().square().sum(0)
+                total = fold.centred().square_().sum(0)
                 explained = torch.where(total > 0, 1 - least / total, 0.0)
                 coefficients = smoother.coefficients(fold, penalties[best])
                 yield LinearMap.through_the_mean(layer, fold, coefficients, explained)
@@ -186,12 +186,12 @@ class SchurSmoother:
             if inverse is None:
                 cross = row_products(vectors, vectors[others] * gains[:, None])
             else:
-                cross = inverse[:, others].mT.contiguous()
-            corner = cross[:, others].double()
+                cross = inverse.index_select(1, others).mT.contiguous()
+            corner = cross.index_select(1, others).double()
             identity = torch.diag_embed(torch.ones_like(corner.diagonal(dim1=1, dim2=2)))
             solved = row_products(cross, solve_each(corner, identity).to(gains.dtype))
-            residuals = smoothed - row_products(solved, smoothed[:, others].mT)
-            yield groups.left_out(residuals, gains, diagonal, solved, cross)[:, fold.train]
+            residuals = smoothed - row_products(solved, smoothed.index_select(1, others).mT)
+            yield groups.left_out(residuals, gains, diagonal, solved, cross).index_select(1, fold.train)
 
     def coefficients(self, fold: Fold, penalties: Tensor) -> Tensor:
         others = self.others[fold]
