@@ -13,7 +13,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +84,17 @@ def largest(gaps):
     return f"{np.max(gaps):.0e}" if gaps else ""
 
 
+def gaps_between(runs, others):
+    """For each answer that both sides give, the most that it differs between any two of their runs."""
+    gaps = defaultdict(list)
+    for run, other in product(runs, others):
+        for key in run["answers"].keys() & other["answers"].keys():
+            gaps[key].append(np.abs(np.subtract(run["answers"][key], other["answers"][key])).max())
+    return {key: np.max(gaps[key]) for key in sorted(gaps)}
+
+
 def report(name, case, rounds, brainscore_python):
+    """Print a row for each side, and return a line for each answer that is past the tolerance."""
     runs = {side: [] for side in case.sides}
     for _ in range(rounds or case.rounds):  # interleaved, so that a drift in the machine's speed touches all sides
         for side in case.sides:
@@ -90,16 +102,15 @@ def report(name, case, rounds, brainscore_python):
     seconds = {side: statistics.median(run["seconds"] for run in own) for side, own in runs.items()}
     bare = [time for side, time in seconds.items() if ":bare " in side]
     unit = min(bare, default=seconds[case.sides[0]])
-    agreed = True
+    failures = []
     for side, own in runs.items():
-        gaps = [
-            (np.abs(np.subtract(run["answers"][key], ours["answers"][key])).max(), "ci_low" in key)
-            for run in (own if side != case.sides[0] else [])
-            for ours in runs[case.sides[0]]
-            for key in run["answers"].keys() & ours["answers"].keys()
-        ]
-        agreed &= all(gap <= case.tolerance for gap, _ in gaps) and bool(gaps or "default_job:bare" not in side)
-        in_scores, in_intervals = (largest([gap for gap, is_end in gaps if is_end == ends]) for ends in (False, True))
+        gaps = gaps_between(own, runs[case.sides[0]]) if side != case.sides[0] else {}
+        failures += [f"{name}: {key} differs by {gap:.1e}" for key, gap in gaps.items() if not gap <= case.tolerance]
+        if "default_job:bare" in side and not gaps:
+            failures.append(f"{name}: none of its scores is published")
+        in_scores, in_intervals = (
+            largest([gap for key, gap in gaps.items() if ("ci_low" in key) == are_ends]) for are_ends in (False, True)
+        )
         times = ", ".join(f"{run['seconds']:.1f}" for run in own)
         print(
             f"| {name} | {side.partition(':')[2]} | {seconds[side]:.2f} | {seconds[side] / unit:.2f} "
@@ -107,7 +118,7 @@ def report(name, case, rounds, brainscore_python):
             f"| {times} | {own[0].get('note', '')} |",
             flush=True,
         )
-    return agreed
+    return failures
 
 
 def main():
@@ -124,8 +135,8 @@ def main():
     print("| case | side | seconds | ratio | peak GB | answers differ by | intervals by | rounds | note |")
     print("|---" * 9 + "|")
     python = options.brainscore_python or sys.executable
-    disagreeing = [name for name in names if not report(name, CASES[name], options.rounds, python)]
-    sys.exit(f"The answers disagree in: {', '.join(disagreeing)}" if disagreeing else 0)
+    failures = [line for name in names for line in report(name, CASES[name], options.rounds, python)]
+    sys.exit("\n".join(["\nThe answers disagree.", *failures]) if failures else 0)
 
 
 if __name__ == "__main__":
