@@ -92,7 +92,8 @@ def fit_leaderboard(
         board = calcarine.load_leaderboard(context.folder)
     except UsageError as error:  # an empty folder is a lack of data, which must not stop the other fits
         raise UnavailableError(f"The results folder has no scores. {remedy}") from error
-    trained = ~np.isin(board["objective"].values, UNTRAINED_OBJECTIVES) & (board["reduce"].values == "")
+    is_exact = (board["reduce"].values == "") & (board["precision"].values == "")
+    trained = ~np.isin(board["objective"].values, UNTRAINED_OBJECTIVES) & is_exact
     amounts = _amounts(board, training)[trained]
 
     name, laws = ("", {}) if metrics else _suite_laws(calcarine.load_overall(context.folder), suite, amounts)

@@ -244,7 +244,8 @@ def test_a_scaling_table_with_only_the_needed_columns(cli):
 def scaled_results():
     facts = FACTS | {f"net{power}": {"parameters": 10**power} for power in range(5, 9)}
     facts["blank"] = {"objective": "untrained"}
-    scores = {f"net{power}": 0.05 * power for power in range(5, 9)} | {"blank": 0.9, "pooled": 0.9}
+    facts["rounded"] = {"parameters": 10**5, "precision": "bfloat16"}
+    scores = {f"net{power}": 0.05 * power for power in range(5, 9)} | {"blank": 0.9, "pooled": 0.9, "rounded": 0.9}
     for model, score in scores.items():
         for dataset in ("v4", "toy"):
             write_cell(Path("results"), (model, dataset, "pls"), score, facts=facts)
