@@ -57,7 +57,7 @@ from calcarine.results.overall import NOT_RANKED
 from calcarine.results.score_sets import Choice, Source, open_scores
 from calcarine.results.store import AXES, Record
 from calcarine.results.tables import simulated_label
-from calcarine.results.views import BoardView, CellView, ColumnView, Verdict, counted, grouped, verdicts
+from calcarine.results.views import BoardView, CellView, ColumnView, Verdict, counted, grouped, marked_name, verdicts
 from calcarine.scoring.intervals import LEVEL
 
 __all__ = ["categories", "compare", "layers", "partition", "scores", "sweep", "time"]
@@ -205,7 +205,7 @@ def layers(
     records = [record for record in records if record.summary["layers"] not in _OF_CHOICES] or records
     # Descriptive values are on scales of their own, which would flatten the scores.
     records = [record for record in records if not _is_descriptive(record)] or records
-    by_model = grouped((record.names[0], record) for record in records)
+    by_model = grouped((_model_label(record), record) for record in records)
     depths = {model: _layer_order(own) for model, own in by_model.items()}
     by_model = {model: own for model, own in by_model.items() if len(depths[model]) > 1} or by_model
     panels = {model: _layer_curves(own, depths[model]) for model, own in by_model.items()}
@@ -263,7 +263,7 @@ def time(
         if (cell := chosen.curves(record)) is not None:
             title = f"{_dataset_label(record)}, {record.names[2]}"
             arrays = (cell[name].values for name in ("time", "raw_by_time", "raw_band_low", "raw_band_high"))
-            panels.setdefault(title, {})[record.names[0]] = Curve(*arrays)
+            panels.setdefault(title, {})[_model_label(record)] = Curve(*arrays)
             # The ceiling of a regression is a share of variance, and its root is the best correlation.
             is_squared = record.summary["scale"] == "r2/ceiling"
             ceilings[title] = cell["time"].values, cell["ceiling_by_time"].values ** (0.5 if is_squared else 1)
@@ -314,6 +314,7 @@ def sweep(
     values = list(dict.fromkeys(value for _, _, value in points))
     is_numeric = not any(isinstance(value, str) for value in values)
     view = {(column.dataset.name, column.metric.name): column for column in BoardView(chosen.boards()[0]).columns}
+    facts = grouped((names[0], record.descriptions["model"]) for record, names, _ in points)
     rows: dict[tuple[str, str], dict[str, list[list[Any]]]] = {}
     for record, (model, dataset, metric), value in points:
         panel = f"{dataset}, {metric}", _quantity(view[record.names[1:]])
@@ -321,7 +322,7 @@ def sweep(
             value if is_numeric else values.index(value),
             *map(record.summary.get, ("score", "ci_low", "ci_high")),
         ]
-        rows.setdefault(panel, {}).setdefault(model, []).append(numbers)
+        rows.setdefault(panel, {}).setdefault(marked_name(model, *facts[model]), []).append(numbers)
     panels = {
         panel: {model: Curve(*np.array(sorted(line, key=lambda row: row[0]), float).T) for model, line in lines.items()}
         for panel, lines in rows.items()
@@ -489,6 +490,10 @@ def _require(result: Any, analysis: str, function: str) -> xr.Dataset:
 
 def _in_natural_order(record: Record) -> list[Any]:
     return [natural_key(name) for name in record.names]
+
+
+def _model_label(record: Record) -> str:
+    return marked_name(record.names[0], record.descriptions["model"])
 
 
 def _dataset_label(record: Record) -> str:

@@ -1,11 +1,13 @@
 """`precision: bfloat16` is declared, keyed and shown."""
 
 import platform
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from matplotlib.text import Text
 from torch import nn
 
 import calcarine
@@ -61,6 +63,45 @@ def test_it_is_shown_wherever_the_model_is(recording, cli):
     for page in ("index.html", "models/quick.html", "downloads/scores.csv", "downloads/leaderboard.md"):
         assert "bfloat16" in Path("site", page).read_text(encoding="utf-8"), page
     assert "bfloat16" in Path("site/downloads/latex/datasets/lab/cka.tex").read_text()
+
+
+def test_no_verdict_table_or_figure_names_it_without_its_mark(recording, cli):
+    def bare_names(text):
+        assert "quick1" in text
+        return re.findall(r"quick\d(?! \[?bfloat16).{0,30}", text)
+
+    images = random_images(70, size=16)
+    over_time = np.stack([recording.responses, -recording.responses], axis=-1)
+    eeg = calcarine.Recording.from_arrays(images, over_time, (*DIMS, "time"), times=[0.1, 0.2])
+    models = {"exact": model("float32"), "quick1": model("bfloat16"), "quick2": model("bfloat16")}
+    calcarine.run(models=models, datasets={"lab": recording, "eeg": eeg}, metrics=["ridge"])
+    plot = calcarine.plot
+    figures = [plot.scores(), plot.layers(), plot.time(), plot.compare("exact", "quick1")]
+    for figure in figures:
+        assert not bare_names(" ".join(text.get_text() for text in figure.findobj(Text)))
+    assert "model [bfloat16]" in [line.get_label() for line in plot.sweep(by="quick").axes[0].lines]
+    assert "exact less quick1 [bfloat16]" in cli("compare", "exact", "quick1")[1]
+
+    calcarine.publish("results", out="site")
+    for page in ("index.html", "compare.html", "search.html", "datasets/lab.html"):
+        assert not bare_names(re.sub(r"<[^>]*>", "", Path("site", page).read_text(encoding="utf-8"))), page
+
+
+def test_a_partition_and_scores_by_category_carry_the_mark(recording):
+    pooled = model("bfloat16", reduce="avgpool")
+    parts = calcarine.partition(model("float32"), pooled, recording)
+    assert "[" not in parts.attrs["model_a"] and parts.attrs["model_b"].endswith(" [avgpool, bfloat16]")
+    by_kind = calcarine.by_category(calcarine.score(pooled, recording), recording, np.arange(70) % 2)
+    assert by_kind.attrs["of_model"].endswith(" [avgpool, bfloat16]")
+
+
+def test_a_studys_summary_says_which_models_are_approximated():
+    Path("registry.yaml").write_text(
+        "models: {quick: {use: pixels, precision: bfloat16}}\ndatasets: {v1: {use: simulated-v1, stimuli: 60}}"
+    )
+    chosen = {"models": ["quick", "gabor"], "datasets": ["v1"], "metrics": ["cka"]}
+    summary = calcarine.run_study("recovery", **chosen, options={"simulations": 2}).attrs["summary"]
+    assert summary.count("approximated") == 1 and "quick are approximated (bfloat16)" in summary
 
 
 def test_a_registry_entry_that_changes_its_precision_is_scored_again():

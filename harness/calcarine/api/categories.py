@@ -21,6 +21,7 @@ from calcarine.loading.datasets import dataset_identity
 from calcarine.loading.metrics import LoadedMetric
 from calcarine.results.score_sets import result_records
 from calcarine.results.store import Record
+from calcarine.results.views import marked_name
 from calcarine.scoring.base import LoadedDataset
 from calcarine.scoring.categories import MIN_STIMULI, category_scores
 
@@ -82,7 +83,7 @@ def by_category(
         )
     return joined.assign_attrs(
         analysis="categories",
-        of_model=result.attrs["model"],
+        of_model=marked_name(result.attrs["model"], parts[0][0].descriptions["model"]),
         dataset=data if isinstance(data, str) else name if len(parts) == 1 else "recording",
         metric=metric_name,
         simulated=int(parts[0][0].descriptions["dataset"].get("simulated", False)),

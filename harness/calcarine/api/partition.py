@@ -20,6 +20,7 @@ from calcarine.errors import CalcarineError, UsageError
 from calcarine.loading.datasets import datasets_of
 from calcarine.loading.metrics import LoadedMetric
 from calcarine.results.score_sets import unused_name
+from calcarine.results.views import marked_name
 from calcarine.running.job import Cell, Job, library_versions
 from calcarine.scoring.partition import WEIGHTS, Partition, partition_bytes
 
@@ -92,7 +93,7 @@ def partition(
         with task as advance, suggesting_cpu(compute.solver), full_precision(compute.solver):
             results = [region.result(advance) for region in partitions]
 
-    first, second = (cells[0].model.name for cells in both)
+    first, second = (marked_name(cells[0].model.name, cells[0].model.description) for cells in both)
     result = results[0] if len(results) == 1 else _join(results, [part.description["region"] for part in datasets])
     return result.assign_attrs(
         analysis="partition",

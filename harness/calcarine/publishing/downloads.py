@@ -13,8 +13,8 @@ from calcarine.results.overall import SCORE_VARIABLES
 from calcarine.results.ranks import rank_range_text
 from calcarine.results.store import AXES, OPTIONAL_NUMBERS, PUBLISHED_RECORDS, write_netcdf
 from calcarine.results.tables import markdown
+from calcarine.results.views import APPROXIMATIONS
 
-APPROXIMATIONS = ["reduce", "precision"]
 LABELS = [*AXES, "baseline", *APPROXIMATIONS, "simulated"]
 SCORES = ["status", "score", "ci_low", "ci_high", "scale", "direction", "rank", "rank_low", "rank_high", "tie_group"]
 DETAILS = ["raw", "ceiling", "ceiling_low", "peers", "peers_ci_low", "peers_ci_high", "best_layer", "reason", "note"]

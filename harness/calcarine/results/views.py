@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self, TypeVar
@@ -20,6 +20,7 @@ from calcarine.results.ranks import rank_range_text
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 MAX_NAMES = 5
+APPROXIMATIONS = ["reduce", "precision"]
 MISSING = {"not-applicable": "n/a", "unavailable": "unavailable", "failed": "failed", "not-run": "not run"}
 SCALES = {
     "raw": "raw, with no ceiling",
@@ -76,6 +77,13 @@ class EntryView:
         return slug(self.name)
 
 
+def marked_name(name: str, *descriptions: Mapping[str, Any]) -> str:
+    """A model's name with any reduction and lower precision, or that of several with those that they share."""
+    values = ({facts.get(key) for facts in descriptions} for key in APPROXIMATIONS)
+    marks = ", ".join(mark for mark, *others in values if mark and not others)
+    return f"{name} [{marks}]" if marks else name
+
+
 class ModelView(EntryView):
     """A model, with the label that marks a reduction, a lower precision or a baseline."""
 
@@ -91,8 +99,7 @@ class ModelView(EntryView):
     @property
     def short_label(self) -> str:
         """The label, for where a baseline is marked in another way."""
-        marks = ", ".join(filter(None, [self.facts["reduce"], self.facts["precision"]]))
-        return f"{self.name} [{marks}]" if marks else self.name
+        return marked_name(self.name, self.facts)
 
     @property
     def label(self) -> str:

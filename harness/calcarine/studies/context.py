@@ -78,11 +78,17 @@ class StudyContext(AnalysisContext):
         """Yield the chosen models that are available. Each is loaded in its turn, to save memory."""
         for entry in self.selection["models"]:
             with self.skipping(entry.name):
-                yield LoadedModel.load(entry, self.compute)
+                yield self._noted(LoadedModel.load(entry, self.compute))
 
     def load_model(self, name: str) -> LoadedModel:
         """Load any model of the registry by `name`, whether or not it was chosen."""
-        return LoadedModel.load(self.registry.choose("models", name), self.compute)
+        return self._noted(LoadedModel.load(self.registry.choose("models", name), self.compute))
+
+    def _noted(self, model: LoadedModel) -> LoadedModel:
+        """A study's figures show bare names, so its summary says which models are not exact."""
+        if model.approximations:
+            self.notes.append(f"The layers of {model.name} are approximated ({model.approximations}).")
+        return model
 
     def load_dataset(self, name: str) -> LoadedDataset:
         """Load any dataset of the registry by `name`. For a recording with several regions, write NAME-REGION."""
