@@ -138,7 +138,7 @@ class Fold:
 
     def centred(self) -> Tensor:
         """(training stimulus, unit): `responses` less `mean`."""
-        return self._responses[self.train].sub_(self.mean).nan_to_num_()
+        return self._responses.index_select(0, self.train).sub_(self.mean).nan_to_num_()
 
     def padded(self) -> Tensor:
         """(stimulus, unit): `centred`, with zeros in the rows of all other stimuli."""

@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from importlib.machinery import SourceFileLoader
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,10 @@ def cache_folder(key: str) -> Path:
 
 @cache
 def _engine_digest() -> str:
-    """Of the bytecode, which has no comments or docstrings, and is far quicker to digest than the syntax."""
+    """Of the bytecode, which has no comments, and which Python has already compiled."""
     here = Path(__file__).parent
     files = [*sorted(here.glob("[!.]*.py")), here.parent / "linalg.py", here.parent / "contract/layer.py"]
-    return digest([compile(file.read_bytes(), file.name, "exec", optimize=2) for file in files])
+    return digest([SourceFileLoader(file.stem, str(file)).get_code(file.stem) for file in files])
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def weighted_spearman(predicted: Tensor, observed: Tensor, weights: Tensor, quic
     if not len(index):
         return weights.new_full((len(weights),), torch.nan)
     model = _Ranking(predicted.take(index))
-    index, model.order = index[model.order], index[:0]  # from here on, the pairs are in the model's order
+    index, model.order = index.index_select(0, model.order), index[:0]  # now the pairs are in the model's order
     brain = _Ranking(observed.take(index))
     if (quick or len(index) > MAX_RERANKED_PAIRS) and len(weights) > 2 and (weights[:, counted] > 0).all():
         return _linearised_spearman(model, brain, index, weights)
@@ -87,7 +87,7 @@ def _reranked_spearman(model: "_Ranking", brain: "_Ranking", index: Tensor, weig
     n, n_pairs, weights = weights.shape[1], len(index), weights.float()
     totals = _sums_over_pairs(weights, index, weights.new_ones(n_pairs)).double()
     in_model_order = [(index // n).int(), index.remainder_(n).int()]
-    in_brain_order = [stimuli[brain.order] for stimuli in in_model_order]
+    in_brain_order = [stimuli.index_select(0, brain.order) for stimuli in in_model_order]
     held = n_pairs + TIE_COPIES * max(model.longest_tie, brain.longest_tie)
     most = max(1, min(max(DRAWS_AT_ONCE, CACHED_RANKS // n_pairs), HELD_RANKS // held))
     n_draws = min(2 ** (most.bit_length() - 1), len(weights))
@@ -132,7 +132,7 @@ def _linearised_spearman(model: "_Ranking", brain: "_Ranking", index: Tensor, we
         return model.centred_ranks(values).div_(len(index))
 
     def brain_ranks(values: Tensor) -> Tensor:
-        ranks = brain.centred_ranks(values[brain.order]).div_(len(index))
+        ranks = brain.centred_ranks(values.index_select(0, brain.order)).div_(len(index))
         return torch.empty_like(ranks).put_(brain.order, ranks)
 
     x, y = (ranks(index.new_ones(len(index), dtype=torch.float32)) for ranks in (model_ranks, brain_ranks))
@@ -187,7 +187,7 @@ class _Ranking:
     def __init__(self, values: Tensor) -> None:
         on_cpu = values.device.type == "cpu"  # where numpy sorts several times faster
         self.order = torch.from_numpy(values.numpy().argsort()) if on_cpu else values.argsort()
-        ordered = values[self.order]
+        ordered = values.index_select(0, self.order)
         equal = pad(ordered[1:] == ordered[:-1], (1, 1))
         as_previous, as_next = equal[:-1], equal[1:]
         # The positions that are in a run of equal values, and the first and last position of each one's run.

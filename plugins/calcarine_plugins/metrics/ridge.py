@@ -104,13 +104,14 @@ class FoldSmoother:
     def __init__(self, layer: Layer, fold: Fold, dtype: torch.dtype) -> None:
         self.layer, self.train = layer, fold.train
         if layer.narrow:
-            features = layer.features[fold.train]
+            features = layer.features.index_select(0, fold.train)
             features -= features.mean(0)
             covariance = features.new_zeros(layer.n_features, layer.n_features)
             add_lower_products(covariance, features.T)
             values, axes = eigh(covariance)
         else:
-            values, axes = contrast_eigh(double_centre(layer.gram[fold.train][:, fold.train]))
+            rows = fold.train
+            values, axes = contrast_eigh(double_centre(layer.gram.index_select(0, rows).index_select(1, rows)))
         kept = values > layer.noise_floor
         self.values, self.axes = values[kept], axes[:, kept]
         if layer.narrow:
