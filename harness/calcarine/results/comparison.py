@@ -140,7 +140,8 @@ def _compared(first: str, second: str, scores: ScoreSet) -> xr.Dataset:
     kept = tested | (reasons != "")
     result = result.isel(dataset=kept.any(1), metric=kept.any(0))
     result = result.merge(_on_suites([first, second], scores)).assign(_over_time([first, second], result, scores))
-    facts = {names[0]: record.descriptions["model"] for names, record in records.items() if record.status == "ok"}
+    scored = (record for record in records.values() if record.status == "ok")
+    facts = {record.names[0]: record.descriptions.get("model", {}) for record in scored}
     first, second = (marked_name(model, facts[model]) for model in (first, second))
     return result.assign_attrs(analysis="comparison", first_model=first, second_model=second)
 
