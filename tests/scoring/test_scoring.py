@@ -13,6 +13,7 @@ import calcarine
 from calcarine import Compute, Layer, Recording
 from calcarine.api.score import make_cells
 from calcarine.scoring.evaluate import evaluate
+from calcarine_plugins.metrics.ridge import Ridge
 from support import DIMS, folds_of, linear_problem, random_images
 
 METRICS = ["pls", "ridge", "ols", "rsa", "cka", "pls-brainscore"]
@@ -322,3 +323,16 @@ def test_no_splits_or_no_layers_are_refused():
         evaluate(Neighbours(), layers, dataset, splits=[])
     with pytest.raises(calcarine.UsageError, match="no layers"):
         evaluate(Neighbours(), {}, dataset)
+
+
+def test_a_metrics_own_split_may_count_its_training_rows_from_the_end():
+    x, data = linear_problem(n=100)
+
+    def raw(train):
+        class LastRowsTrain(Ridge):
+            def splits(self, design):
+                return [calcarine.Split(train, np.arange(30))]
+
+        return calcarine.score(x, data, LastRowsTrain())["raw"].item()
+
+    assert raw(np.arange(-70, 0)) == pytest.approx(raw(np.arange(30, 100)), abs=1e-12)

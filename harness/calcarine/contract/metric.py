@@ -111,7 +111,8 @@ class Fold:
     def __init__(
         self, split: Split, groups: np.ndarray, responses: Tensor, shared: dict[str, Any] | None = None
     ) -> None:
-        self.train = torch.as_tensor(split.train, device=responses.device)
+        # `index_select` takes no row numbers that count from the end.
+        self.train = torch.as_tensor(np.arange(len(responses))[split.train], device=responses.device)
         self.test = torch.as_tensor(split.test, device=responses.device)
         self.groups = groups[split.train]
         self.n_units = responses.shape[1]
