@@ -57,7 +57,17 @@ from calcarine.results.overall import NOT_RANKED
 from calcarine.results.score_sets import Choice, Source, open_scores
 from calcarine.results.store import AXES, Record
 from calcarine.results.tables import simulated_label
-from calcarine.results.views import BoardView, CellView, ColumnView, Verdict, counted, grouped, marked_name, verdicts
+from calcarine.results.views import (
+    BoardView,
+    CellView,
+    ColumnView,
+    Verdict,
+    counted,
+    grouped,
+    marked_name,
+    model_label,
+    verdicts,
+)
 from calcarine.scoring.intervals import LEVEL
 
 __all__ = ["categories", "compare", "layers", "partition", "scores", "sweep", "time"]
@@ -205,7 +215,7 @@ def layers(
     records = [record for record in records if record.summary["layers"] not in _OF_CHOICES] or records
     # Descriptive values are on scales of their own, which would flatten the scores.
     records = [record for record in records if not _is_descriptive(record)] or records
-    by_model = grouped((_model_label(record), record) for record in records)
+    by_model = grouped((model_label(record), record) for record in records)
     depths = {model: _layer_order(own) for model, own in by_model.items()}
     by_model = {model: own for model, own in by_model.items() if len(depths[model]) > 1} or by_model
     panels = {model: _layer_curves(own, depths[model]) for model, own in by_model.items()}
@@ -263,7 +273,7 @@ def time(
         if (cell := chosen.curves(record)) is not None:
             title = f"{_dataset_label(record)}, {record.names[2]}"
             arrays = (cell[name].values for name in ("time", "raw_by_time", "raw_band_low", "raw_band_high"))
-            panels.setdefault(title, {})[_model_label(record)] = Curve(*arrays)
+            panels.setdefault(title, {})[model_label(record)] = Curve(*arrays)
             # The ceiling of a regression is a share of variance, and its root is the best correlation.
             is_squared = record.summary["scale"] == "r2/ceiling"
             ceilings[title] = cell["time"].values, cell["ceiling_by_time"].values ** (0.5 if is_squared else 1)
@@ -490,10 +500,6 @@ def _require(result: Any, analysis: str, function: str) -> xr.Dataset:
 
 def _in_natural_order(record: Record) -> list[Any]:
     return [natural_key(name) for name in record.names]
-
-
-def _model_label(record: Record) -> str:
-    return marked_name(record.names[0], record.descriptions["model"])
 
 
 def _dataset_label(record: Record) -> str:

@@ -14,7 +14,7 @@ from calcarine.results.ranks import PairedTests, holm
 from calcarine.results.score_sets import ScoreSet, Source, is_result, of_results, open_scores
 from calcarine.results.store import Record
 from calcarine.results.tables import not_compared
-from calcarine.results.views import OUTDATED, WITH_VALUE, counted, marked_name
+from calcarine.results.views import OUTDATED, WITH_VALUE, counted, model_label
 from calcarine.scoring.intervals import LEVEL
 
 # The last axis of an array of tests holds these, and then the lead of the first model, positive if it is better.
@@ -140,10 +140,8 @@ def _compared(first: str, second: str, scores: ScoreSet) -> xr.Dataset:
     kept = tested | (reasons != "")
     result = result.isel(dataset=kept.any(1), metric=kept.any(0))
     result = result.merge(_on_suites([first, second], scores)).assign(_over_time([first, second], result, scores))
-    scored = (record for record in records.values() if record.status == "ok")
-    facts = {record.names[0]: record.descriptions.get("model", {}) for record in scored}
-    first, second = (marked_name(model, facts[model]) for model in (first, second))
-    return result.assign_attrs(analysis="comparison", first_model=first, second_model=second)
+    labels = {record.names[0]: model_label(record) for record in records.values() if record.status == "ok"}
+    return result.assign_attrs(analysis="comparison", first_model=labels[first], second_model=labels[second])
 
 
 def _over_time(pair: list[str], comparison: xr.Dataset, scores: ScoreSet) -> dict[str, xr.DataArray]:

@@ -16,6 +16,7 @@ from calcarine.errors import join_names
 from calcarine.io import slug
 from calcarine.results.overall import NOT_RANKED, SCORE_VARIABLES
 from calcarine.results.ranks import rank_range_text
+from calcarine.results.store import Record
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -82,6 +83,11 @@ def marked_name(name: str, *descriptions: Mapping[str, Any]) -> str:
     values = ({facts.get(key) for facts in descriptions} for key in APPROXIMATIONS)
     marks = ", ".join(mark for mark, *others in values if mark and not others)
     return f"{name} [{marks}]" if marks else name
+
+
+def model_label(record: Record) -> str:
+    """The marked name of a record's model."""
+    return marked_name(record.names[0], record.descriptions.get("model", {}))
 
 
 class ModelView(EntryView):
